@@ -1,0 +1,5 @@
+"""`python -m cocoshard`."""
+
+from cocoshard.cli.main import main
+
+main()

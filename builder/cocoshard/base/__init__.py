@@ -1,0 +1,1 @@
+"""What every other layer shares: errors, problems, options and small helpers."""

@@ -1,0 +1,107 @@
+"""Records that were left out or doubted, under stable codes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.text import counted
+
+
+class Code(str, Enum):
+    MISSING_IMAGE = "missing-image"
+    AMBIGUOUS_IMAGE = "ambiguous-image"
+    UNREADABLE_IMAGE = "unreadable-image"
+    UNLISTED_IMAGE = "unlisted-image"
+    ORPHAN_ANNOTATION = "orphan-annotation"
+    UNDECODABLE_IMAGE = "undecodable-image"
+    OVERSIZED_IMAGE = "oversized-image"
+    SIZE_MISMATCH = "size-mismatch"
+    EXIF_UNCERTAIN = "exif-uncertain"
+    REPEATED_FILE_NAME = "repeated-file-name"
+    REPEATED_IMAGE_ID = "repeated-image-id"
+    REPEATED_ANNOTATION_ID = "repeated-annotation-id"
+    UNKNOWN_CATEGORY = "unknown-category"
+    CONFLICTING_CATEGORY = "conflicting-category"
+    DOUBTFUL_BOX = "doubtful-box"
+    DOUBTFUL_MASK = "doubtful-mask"
+    MISSING_MASK = "missing-mask"
+    METADATA_REPEATED_KEY = "metadata-repeated-key"
+    METADATA_UNMATCHED_ROW = "metadata-unmatched-row"
+    METADATA_MISSING_ROW = "metadata-missing-row"
+    NO_SPLIT_VALUE = "no-split-value"
+    GROUP_IN_TWO_SPLITS = "group-in-two-splits"
+    CLASS_MISSING_FROM_SPLIT = "class-missing-from-split"
+    IMAGE_IN_TWO_SPLITS = "image-in-two-splits"
+
+
+LEAVES_IMAGE_OUT = frozenset(
+    code.value
+    for code in (
+        Code.MISSING_IMAGE,
+        Code.AMBIGUOUS_IMAGE,
+        Code.UNREADABLE_IMAGE,
+        Code.UNLISTED_IMAGE,
+    )
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One record that was left out or doubted.
+
+    Attributes:
+        code: A stable name for the kind of problem, such as `missing-image`.
+        file: The source file that holds the record, relative to the source.
+        id: The record's id or key, as text.
+        message: What is wrong, and what was done about it.
+        split: The split in the source, when the problem concerns one.
+        image_id: The image's id as text, when the problem concerns one.
+
+    Example:
+        >>> [p.id for p in cocoshard.check("my-coco").details if p.code == "missing-image"]
+    """
+
+    code: str
+    file: str
+    id: str
+    message: str
+    split: str | None = None
+    image_id: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "code", Code(self.code).value)
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}"
+
+
+Report = Callable[[Problem], None]
+
+
+def count_by_code(problems: Iterable[Problem]) -> dict[str, int]:
+    return dict(Counter(problem.code for problem in problems).most_common())
+
+
+def require_none(problems: Sequence[Problem]) -> None:
+    """What `--strict` does."""
+    if problems:
+        raise SourceError(
+            f"--strict: found {counted(len(problems), 'problem')}, so nothing was written. "
+            f"Mend the source, or go on without --strict.\n{summarize(problems)}"
+        )
+
+
+def summarize(problems: Iterable[Problem], examples: int = 3) -> str:
+    """A few lines a code, never one line a record."""
+    groups: dict[str, list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault(problem.code, []).append(problem)
+    lines = []
+    for code, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+        lines.append(f"{code}: {len(group):,}")
+        lines += [f"  {problem}" for problem in group[:examples]]
+        if len(group) > examples:
+            lines.append(f"  ... and {len(group) - examples:,} more")
+    return "\n".join(lines)

@@ -1,0 +1,40 @@
+"""Users' text and sizes, made fit for messages and for UTF-8."""
+
+import re
+from collections.abc import Iterable
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_unicode(text: str) -> bool:
+    """JSON escapes and file names can hold lone surrogates, which UTF-8 cannot."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def as_unicode(text: str) -> str:
+    return text if is_unicode(text) else text.encode("utf-8", "backslashreplace").decode()
+
+
+def shown(value: object, limit: int = 80) -> str:
+    """A value quoted for a message: short, on one line, without control characters."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    items = list(names)
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{plural}"
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"

@@ -1,0 +1,3 @@
+"""The package's version, which `setup.cfg` reads."""
+
+VERSION = "1.0.0"

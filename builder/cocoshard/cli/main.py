@@ -1,0 +1,61 @@
+"""The `cocoshard` program: its commands, and how errors become exit statuses."""
+
+import sys
+from typing import Any
+
+import click
+
+from cocoshard.base.errors import CocoshardError, UsageError
+from cocoshard.base.startup import hide_pandas, prepare_process
+from cocoshard.base.version import VERSION
+from cocoshard.cli import convert
+from cocoshard.cli.printing import printable
+
+
+class _Program(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CocoshardError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Run the same command again to go on.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(VERSION, prog_name="cocoshard")
+def program() -> None:
+    """COCO data into the Hugging Face ecosystem, and out again.
+
+    \b
+    Example:
+      cocoshard sample my-coco
+      cocoshard build my-coco out
+    """
+
+
+for _command in (
+    convert.build,
+    convert.check,
+    convert.verify,
+    convert.export,
+    convert.write_state,
+    convert.sample,
+):
+    program.add_command(_command)
+
+
+def main() -> None:
+    prepare_process()
+    # Dask and the Hub's client may want pandas.
+    is_plain = not any("--scheduler" in word or "hf://" in word for word in sys.argv)
+    if is_plain and sys.argv[1:2] in (["build"], ["check"], ["master"]):
+        hide_pandas()
+    program(prog_name="cocoshard")

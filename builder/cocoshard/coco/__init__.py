@@ -1,0 +1,1 @@
+"""COCO records to typed columns and back. Knows nothing of storage or `datasets`."""

@@ -1,0 +1,234 @@
+"""Object annotations as the `objects` column, and back. Panoptic segments use it too."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.problems import Code, Report
+from cocoshard.base.values import Record, dumps, loads
+from cocoshard.coco import keypoints, masks
+from cocoshard.coco.arrays import offsets_of
+from cocoshard.coco.fields import (
+    FLOAT,
+    INT,
+    NOTES,
+    Field,
+    Float,
+    RecordReader,
+    extra_field,
+    id_field,
+    to_floats,
+)
+from cocoshard.coco.geometry_checks import doubtful_boxes, doubtful_polygons, rle_fault
+from cocoshard.coco.images import RowImage, derived_id
+from cocoshard.coco.matching import Part, match_objects
+from cocoshard.coco.patches import Patch, apply_patch, make_patch, merged, or_usual, unless_usual
+from cocoshard.coco.records import indices
+from cocoshard.coco.schema import Kind, ObjectSchema, SourceFile
+
+_BOX = Field(
+    Annotated[list[Float], msgspec.Meta(min_length=4, max_length=4)],
+    lambda value: (
+        box if len(box := to_floats(value) or masks.flatten_numbers(value) or ()) == 4 else None
+    ),
+)
+_MASK_FIELDS = {
+    "empty": masks.ALWAYS_EMPTY,
+    "polygons": masks.POLYGONS,
+    "rle": masks.POLYGONS_OR_RLE,
+}
+_BLANKS = {"keypoints": [], "num_keypoints": 0}
+
+
+@lru_cache(maxsize=8)
+def object_reader(schema: ObjectSchema) -> RecordReader:
+    fields = {"id": id_field(schema.id), "category_id": id_field(schema.category_id)}
+    fields |= {"bbox": _BOX, "area": FLOAT, "iscrowd": INT}
+    if schema.image_id is not None:
+        fields["image_id"] = id_field(schema.image_id)
+    if schema.masks != "none":
+        fields["segmentation"] = _MASK_FIELDS[schema.masks]
+    if schema.keypoints:
+        fields |= keypoints.FIELDS
+    return RecordReader(fields | {field.name: extra_field(field.type) for field in schema.extras})
+
+
+def to_column(
+    schema: ObjectSchema,
+    kind: Kind,
+    parts: Sequence[Part],
+    images: Sequence[RowImage],
+    labels: Mapping[str, int],
+    report: Report,
+) -> pa.StructArray:
+    found = match_objects(parts)
+    cells, files, rows = found.records, found.files, indices(found.rows)
+    extras: list[str | None] = [None] * len(cells)
+    places = _places_in_row(rows)
+    for index in _unusual(schema, kind, found.records, files, found.repeats):
+        sources = [(files[index], cells[index]), *found.repeats.get(index, ())]
+        image = images[found.rows[index]]
+        cells[index], extras[index] = _settle(
+            schema, kind, sources, image, int(places[index]), report
+        )
+    categories = [
+        labels[file.class_names[cell.get("category_id")]]
+        for file, cell in zip(files, cells, strict=True)
+    ]
+    arrays = _flat_arrays(schema, cells, {"category": categories, "extra": extras})
+    _check(arrays, cells, files, rows, images, report)
+    if (rows[1:] < rows[:-1]).any():
+        order = pa.array(np.argsort(rows, kind="stable"))
+        arrays = {name: array.take(order) for name, array in arrays.items()}
+    offsets = offsets_of(np.bincount(rows, minlength=len(images)).tolist())
+    lists = [pa.ListArray.from_arrays(offsets, array) for array in arrays.values()]
+    return pa.StructArray.from_arrays(lists, list(arrays))
+
+
+def _places_in_row(rows: Any) -> Any:
+    order = np.argsort(rows, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    return places
+
+
+def _unusual(
+    schema: ObjectSchema,
+    kind: Kind,
+    records: list[Record],
+    files: list[SourceFile],
+    repeats: Mapping[int, object],
+) -> list[int]:
+    """The objects that are not simply their record: those that need deriving, or an `extra`."""
+    required = {"id", "bbox", "area", "iscrowd"} | (
+        {"segmentation"} if schema.masks != "none" else set()
+    )
+    unusual = {
+        index
+        for index, record in enumerate(records)
+        if NOTES in record
+        or not record.keys() >= required
+        or type(record.get("segmentation")) is dict
+    }
+    if schema.keypoints:
+        unusual.update(i for i, record in enumerate(records) if not keypoints.is_implied(record))
+    if any(kind not in file.usual_for for file in set(files)):
+        unusual.update(i for i, file in enumerate(files) if kind not in file.usual_for)
+    return sorted(unusual.union(repeats))
+
+
+def _settle(
+    schema: ObjectSchema,
+    kind: Kind,
+    sources: list[tuple[SourceFile, Record]],
+    image: RowImage,
+    place: int,
+    report: Report,
+) -> tuple[Record, str | None]:
+    """The record that the columns will imply, and the `extra` that leads back to the sources."""
+    file = sources[0][0]
+    cell = merged(record for _, record in sources)
+    _derive(schema, cell, image, place)
+    patches = {source.role: make_patch(cell, record) for source, record in sources}
+    mask = cell.get("segmentation")
+    if type(mask) is dict:
+        for patch in patches.values():
+            patch.update(masks.rle_form(mask, image.height, image.width))
+        fault = rle_fault(mask, image.height, image.width)
+    else:
+        unread = not mask and patches[file.role].get("set", {}).get("segmentation")
+        fault = "has a segmentation that is neither polygons nor RLE" if unread else None
+    if fault:
+        report(
+            image.problem(Code.DOUBTFUL_MASK, f"annotation {cell['id']} {fault}", file, cell["id"])
+        )
+    origins = unless_usual(patches, file.usual_roles(kind))
+    return cell, origins and dumps(origins, sort_keys=True)
+
+
+def _derive(schema: ObjectSchema, cell: Record, image: RowImage, place: int) -> None:
+    """Add what trainers need and the source lacks."""
+    if "id" not in cell:
+        number = derived_id(image.id, place)
+        cell["id"] = number if schema.id == pa.int64() else str(number)
+    if schema.image_id is not None:
+        cell["image_id"] = image.id
+    if schema.masks != "none":
+        cell.setdefault("segmentation", [])
+    keypoints.settle(cell)
+    cell.setdefault("iscrowd", 0)
+    if "bbox" not in cell or "area" not in cell:
+        box, area = masks.box_and_area(cell.get("segmentation")) or (None, None)
+        box = cell.setdefault(
+            "bbox", box or keypoints.box_of(cell.get("keypoints", [])) or [0.0] * 4
+        )
+        cell.setdefault("area", area or box[2] * box[3])
+
+
+def _flat_arrays(
+    schema: ObjectSchema, cells: list[Record], columns: dict[str, list[Any]]
+) -> dict[str, pa.Array]:
+    if schema.masks == "rle":
+        polygons = columns["segmentation"] = [cell["segmentation"] for cell in cells]
+        counts = columns["rle"] = [None] * len(cells)
+        for index in [i for i, mask in enumerate(polygons) if type(mask) is dict]:
+            polygons[index], counts[index] = masks.to_cells(polygons[index])  # type: ignore[call-overload]
+    arrays = {}
+    for name, kind in schema.item_types().items():
+        blank = _BLANKS.get(name)
+        values = columns[name] if name in columns else [cell.get(name, blank) for cell in cells]
+        arrays[name] = pa.array(values, kind)
+    return arrays
+
+
+def _check(
+    arrays: dict[str, pa.Array],
+    cells: list[Record],
+    files: list[SourceFile],
+    rows: Any,
+    images: Sequence[RowImage],
+    report: Report,
+) -> None:
+    widths, heights = (
+        indices(i.width for i in images)[rows],
+        indices(i.height for i in images)[rows],
+    )
+    doubts = {Code.DOUBTFUL_BOX: doubtful_boxes(arrays["bbox"], widths, heights)}
+    if "segmentation" in arrays:
+        doubts[Code.DOUBTFUL_MASK] = doubtful_polygons(arrays["segmentation"])
+    for code, faults in doubts.items():
+        for index, fault in faults:
+            object_id = cells[index]["id"]
+            message = f"annotation {object_id} {fault}"
+            report(images[rows[index]].problem(code, message, files[index], object_id))
+
+
+def each_object(column: Record) -> Iterator[Record]:
+    """One row's struct of lists as a dict for each object, without its null values."""
+    for values in zip(*column.values(), strict=True):
+        yield {k: v for k, v in zip(column, values, strict=True) if v is not None}
+
+
+def from_column(
+    column: Record, shared: Record, size: tuple[int, int], usual_roles: Sequence[str]
+) -> Iterator[tuple[str, Patch, Record]]:
+    """One row's source records, each with its file's role and its patch.
+
+    `shared` holds the keys that every record has and no column does; `size` is height and width.
+    """
+    usual = or_usual(None, usual_roles)
+    for cell in each_object(column):
+        del cell["category"]
+        extra, counts = cell.pop("extra", None), cell.pop("rle", None)
+        if "keypoints" in cell:
+            keypoints.settle(cell)
+        cell.update(shared)
+        for role, patch in (usual if extra is None else loads(extra)).items():
+            implied = cell
+            if counts is not None:
+                implied = {**cell, "segmentation": masks.from_rle_cell(counts, patch, *size)}
+            yield role, patch, apply_patch(implied, patch)

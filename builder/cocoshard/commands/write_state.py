@@ -1,0 +1,103 @@
+"""`cocoshard write-state`."""
+
+import os
+from dataclasses import dataclass
+
+import msgspec
+
+from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.errors import DatasetError
+from cocoshard.base.options import PathLike, StorageOptions, worker_count
+from cocoshard.base.progress import progress, silenced
+from cocoshard.output import paths
+from cocoshard.output.commits import latest_generation
+from cocoshard.output.manifest import File, Manifest, Shard
+from cocoshard.output.reading import Dataset, require_whole
+from cocoshard.output.transaction import Transaction, changing
+from cocoshard.output.writers import measure, write_batches
+from cocoshard.storage.faults import explained
+from cocoshard.storage.places import open_store
+
+
+@dataclass(frozen=True)
+class WriteStateResult:
+    """What `write_state` did.
+
+    Attributes:
+        output: What to pass to `datasets.load_from_disk`.
+        rows: The number of rows in each split.
+        bytes_written: The size of the Arrow files that this call wrote; 0 if they were there.
+        images_embedded: Images that another builder had left as paths, and now are bytes.
+
+    Example:
+        >>> cocoshard.write_state("out").bytes_written
+    """
+
+    output: str
+    rows: dict[str, int]
+    bytes_written: int
+    images_embedded: int = 0
+
+
+def write_state(
+    dataset: PathLike, *, storage_options: StorageOptions = None, quiet: bool = False
+) -> WriteStateResult:
+    """Make a dataset open with `datasets.load_from_disk`.
+
+    `state.json` cannot point at Parquet, so this adds an uncompressed Arrow copy, which takes at
+    least as much room again. It also works on what any other builder's `download_and_prepare`
+    left. Later builds keep the copy up to date.
+
+    Args:
+        dataset: A folder or an fsspec URL.
+        storage_options: Passed to fsspec.
+        quiet: Show no progress bars.
+
+    Example:
+        >>> cocoshard.write_state("s3://bucket/coco")
+        >>> datasets.load_from_disk("s3://bucket/coco")
+    """
+    store = open_store(dataset, storage_options)
+    with silenced(quiet):
+        if not latest_generation(store):
+            raise DatasetError(f"{store.url} holds no dataset. Check the path.")
+        with changing(store) as transaction:
+            assert transaction.previous is not None
+            return _add_arrow(transaction, transaction.previous)
+
+
+def _add_arrow(transaction: Transaction, previous: Manifest) -> WriteStateResult:
+    dataset = Dataset(transaction.store, previous)
+    transaction.require_room(previous.splits(), ["arrow"])
+
+    def with_arrow(shard: Shard) -> Shard:
+        present = shard.files.get("arrow")
+        if not shard.rows or (present and transaction.is_in_place(present)):
+            return shard
+        files = {**shard.files, "arrow": _stage_copy(transaction, dataset, shard)}
+        advance(shard.rows)
+        return msgspec.structs.replace(shard, files=files)
+
+    with progress("Writing Arrow", sum(previous.rows().values())) as advance:
+        shards = tuple(map_ahead(with_arrow, previous.shards, min(4, worker_count(None))))
+    formats = tuple(dict.fromkeys([*previous.formats, "arrow"]))
+    changes = {"generation": transaction.generation, "formats": formats, "shards": shards}
+    transaction.finish(msgspec.structs.replace(previous, **changes))
+    new = [a.files["arrow"] for a, b in zip(shards, previous.shards, strict=True) if a != b]
+    return WriteStateResult(dataset.store.url, previous.rows(), sum(file.size for file in new))
+
+
+def _stage_copy(transaction: Transaction, dataset: Dataset, shard: Shard) -> File:
+    store, generation = transaction.store, transaction.generation
+    # A copy of a damaged file would get a checksum that vouches for the damage.
+    require_whole(store, shard.files[dataset.manifest.main_format])
+    path = paths.shard_path("arrow", shard.split, shard.label, generation, shard.digest)
+    with store.workspace(paths.staging_folder(generation)) as folder:
+        local = os.path.join(folder, "arrow")
+        with explained("write", store.locate(path)):
+            write_batches("arrow", local, dataset.schema(), dataset.batches(shard))
+            with open(local, "rb") as copy:
+                file = File(path, *measure(copy))
+        transaction.note_staged([paths.staged_path(generation, file)])
+        store.put(local, paths.staged_path(generation, file))
+    return file

@@ -1,0 +1,236 @@
+"""Joining the metadata table to the images."""
+
+import posixpath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.problems import Code, Problem, Report
+from cocoshard.base.split_names import exact_meaning, split_name
+from cocoshard.base.text import as_unicode, listed, shown
+from cocoshard.base.values import same
+from cocoshard.coco.fields import extra_field
+from cocoshard.coco.shapes import Shape
+from cocoshard.join.images import Images
+from cocoshard.join.keys import KeyIndex
+from cocoshard.join.layout import Placed
+from cocoshard.source.image_root import as_prefix
+from cocoshard.source.listing import Listing
+from cocoshard.source.table import TABLE_SUFFIXES, Table, read_table
+
+_TABLE_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+# A key column of one of these names would only repeat the row's own.
+_OWN_KEYS = ("file_name", "image_id")
+
+
+@dataclass
+class Metadata:
+    """The tables' columns, with an item for each image."""
+
+    paths: list[str] = field(default_factory=list)
+    key: str | None = None
+    # Each column's name in the dataset by its name in the table, in the table's order.
+    # The key has none if the row's own column shows it.
+    names: dict[str, str | None] = field(default_factory=dict)
+    columns: dict[str, pa.Array] = field(default_factory=dict)
+    has_row: list[bool] = field(default_factory=list)
+    # A row's key as written, where neither a column nor the row's own values show it.
+    keys: list[str | None] = field(default_factory=list)
+
+
+def join_metadata(
+    listing: Listing,
+    files: Sequence[Placed],
+    images: Images,
+    taken: Collection[str],
+    report: Report,
+) -> Metadata:
+    count = len(images.ids)
+    tables, keys = [], []
+    rows: list[int | None] = [None] * count
+    for path, splits in _find_tables(listing, files, images).items():
+        entry = listing.tree.files[path]
+        table = read_table(b"".join(entry.volume.blocks(entry)), path, listing.options.metadata_key)
+        items = [item for item, file in enumerate(images.files) if file.split in splits]
+        for item, row in match_rows(table, images, items, report).items():
+            rows[item] = len(keys) + row
+        tables.append(table)
+        keys += table.keys
+    if not tables:
+        return Metadata(has_row=[True] * count, keys=[None] * count)
+    key = tables[0].key
+    metadata = Metadata([t.name for t in tables], key, has_row=[row is not None for row in rows])
+    positions = pa.array(rows, pa.int64())
+    headers = list(dict.fromkeys(key if c == t.key else c for t in tables for c in t.columns))
+    for header in headers:
+        if header == key and key in _OWN_KEYS:
+            metadata.names[header] = None
+            continue
+        name = metadata.names[header] = _free_name(header, taken, [*headers, *metadata.columns])
+        column = (
+            pa.array(list(map(as_unicode, keys)), pa.string())
+            if header == key
+            else _column(tables, header)
+        )
+        metadata.columns[name] = column.take(positions)
+    metadata.keys = _unshown_keys(metadata, images, rows, keys)
+    return metadata
+
+
+def _find_tables(listing: Listing, files: Sequence[Placed], images: Images) -> dict[str, set[str]]:
+    """Each table's path, and the splits whose JSON or pictures lie beside or below it."""
+    if listing.metadata is not None:
+        if listing.metadata not in listing.tree.files:
+            raise SourceError(
+                f"--metadata {listing.options.metadata} is not a file. Check the path."
+            )
+        return {listing.metadata: {file.split for file in files}}
+    tables: dict[str, set[str]] = {}
+    named = (path for path in listing.tree.files if path[-16:].lower().endswith(_TABLE_NAMES))
+    for path in sorted(p for p in named if posixpath.basename(p).lower() in _TABLE_NAMES):
+        folder = as_prefix(posixpath.dirname(path))
+        homes = [(file, images.roots.get(file.path)) for file in files]
+        splits = {
+            f.split
+            for f, root in homes
+            if f.path.startswith(folder) or (root and root.home.startswith(folder))
+        }
+        if rivals := [other for other, others in tables.items() if others & splits]:
+            raise SourceError(
+                f"Found the tables {listed([*rivals, path])}. Choose one with --metadata."
+            )
+        if splits:
+            tables[path] = splits
+    if not tables and (listing.options.only_listed or listing.options.metadata_key):
+        raise SourceError(
+            f"--only-listed and --metadata-key need a table, and {listing.location} has no "
+            "metadata.csv. Name the table with --metadata."
+        )
+    return tables
+
+
+def images_of_rows(table: Table, images: Images, items: Sequence[int]) -> list[Sequence[int]]:
+    """For each row of the table, the images that its key means."""
+    index = KeyIndex(images, items)
+
+    def by_name() -> list[Sequence[int]]:
+        exact = list(map(index.by_name, table.keys))
+        return [fits or index.by_path(key) for fits, key in zip(exact, table.keys, strict=True)]
+
+    def by_id() -> list[Sequence[int]]:
+        return list(map(index.by_id, table.keys))
+
+    likely, other = (by_id, by_name) if table.key_is_id else (by_name, by_id)
+    matches = likely()
+    if not any(matches):
+        matches = other()
+    return _narrowed_by_split(table, images, matches)
+
+
+def match_rows(
+    table: Table, images: Images, items: Sequence[int], report: Report
+) -> dict[int, int]:
+    """The row of each image that has one."""
+    matches = images_of_rows(table, images, items)
+    if table.keys and items and not any(matches):
+        ours = images.ids[items[0]] if table.key_is_id else images.names[items[0]]
+        raise SourceError(
+            f"No key of {table.name} matches an image: its column {shown(table.key)} holds "
+            f"{shown(table.keys[0])}, and the COCO file has {shown(ours)}. "
+            "Name the right column with --metadata-key."
+        )
+    chosen: dict[int, int] = {}
+    for row, fits in enumerate(matches):
+        for item in fits:
+            first = chosen.setdefault(item, row)
+            if first != row and table.keys[row] == images.names[item] != table.keys[first]:
+                chosen[item] = row  # An exact name beats an earlier loose fit.
+    for row, fits in enumerate(matches):
+        if not fits:
+            _report_row(
+                table, row, Code.METADATA_UNMATCHED_ROW, "fits no one image; skipped", report
+            )
+        elif (first := chosen[fits[0]]) != row and _differ(table, first, row):
+            fault = f"repeats line {table.lines[first]} with other values; skipped"
+            _report_row(table, row, Code.METADATA_REPEATED_KEY, fault, report)
+    return chosen
+
+
+def _narrowed_by_split(
+    table: Table, images: Images, matches: list[Sequence[int]]
+) -> list[Sequence[int]]:
+    """Where each split has its own image 1, a `split` column says which a row is for."""
+    column = next(
+        (name for name in table.columns if name.lower() in ("split", "subset", "set")), None
+    )
+    for row, value in enumerate(table.text(column) if column else ()):
+        if len(matches[row]) > 1 and value:
+            split = exact_meaning(value) or split_name(value)
+            matches[row] = [i for i in matches[row] if images.files[i].split == split] or matches[
+                row
+            ]
+    return matches
+
+
+def _report_row(table: Table, row: int, code: Code, fault: str, report: Report) -> None:
+    key = as_unicode(table.keys[row])
+    report(Problem(code, table.name, key, f"line {table.lines[row]}: {shown(key)} {fault}"))
+
+
+def _differ(table: Table, a: int, b: int) -> bool:
+    return any(not same(v[a], v[b]) for name, v in table.columns.items() if name != table.key)
+
+
+def _free_name(header: str, taken: Collection[str], others: Collection[str]) -> str:
+    name = header
+    while name in taken or name == "_type" or (name != header and name in others):
+        name = f"metadata_{name}"
+    return name
+
+
+def _column(tables: Sequence[Table], header: str) -> pa.Array:
+    def cells(typed: bool) -> list[Any]:
+        columns = (
+            [None] * len(t.keys)
+            if header not in t.columns
+            else t.typed(header)
+            if typed
+            else t.text(header)
+            for t in tables
+        )
+        return [cell for column in columns for cell in column]
+
+    values = cells(typed=True)
+    kind = Shape().add(values).arrow_type()
+    if kind is not None and not pa.types.is_nested(kind):
+        return pa.array(values, kind)
+    if kind is not None and all(
+        _is_held(extra_field(kind).convert(v), v) for v in values if v is not None
+    ):
+        return pa.array(values, kind)
+    return pa.array(cells(typed=False), pa.string())
+
+
+def _is_held(kept: Any, value: Any) -> bool:
+    """Whether a nested value survives its column, taking a null field for an absent one."""
+    if type(value) is dict:
+        return all(v is None or (k in kept and _is_held(kept[k], v)) for k, v in value.items())
+    return type(value) is not list or all(map(_is_held, kept, value))
+
+
+def _unshown_keys(
+    metadata: Metadata, images: Images, rows: list[int | None], keys: list[str]
+) -> list[str | None]:
+    if metadata.key not in _OWN_KEYS:
+        return [None] * len(rows)
+    own = images.names if metadata.key == "file_name" else images.ids
+    filled = [column.is_valid().to_pylist() for column in metadata.columns.values()]
+    return [
+        None
+        if row is None or (keys[row] == own[item] and any(f[item] for f in filled))
+        else keys[row]
+        for item, row in enumerate(rows)
+    ]

@@ -1,0 +1,100 @@
+"""Joined rows before any record is decoded or any image read: all that a worker needs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from cocoshard.coco.records import Indices, Records
+from cocoshard.coco.schema import SourceFile
+from cocoshard.source.tree import Entry
+
+
+@dataclass(frozen=True, eq=False)
+class FileRows:
+    """One COCO file's records, ordered by the row that each belongs to."""
+
+    file: SourceFile
+    images: Records
+    image_rows: Indices
+    annotations: Records
+    annotation_rows: Indices
+    kinds: npt.NDArray[np.int8]
+
+    def take(self, rows: Indices) -> "FileRows":
+        images, image_rows = _belonging_to(self.image_rows, rows)
+        annotations, annotation_rows = _belonging_to(self.annotation_rows, rows)
+        return FileRows(
+            self.file,
+            self.images.take(images),
+            image_rows,
+            self.annotations.take(annotations),
+            annotation_rows,
+            self.kinds[annotations],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    ids: list[Any]
+    names: list[str]
+    # The split of each row in the source, which need not be its split in the dataset.
+    source_splits: list[str]
+    pictures: list[Entry]
+    masks: list[Entry | None]
+    # An estimate of each row's annotations' size, in bytes.
+    annotation_bytes: Indices
+    metadata: dict[str, pa.Array]
+    # A row's key in the table, where no column shows it.
+    metadata_keys: list[str | None]
+    files: tuple[FileRows, ...]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: Indices) -> "Rows":
+        positions = rows.tolist()
+
+        def pick(values: list[Any]) -> list[Any]:
+            return [values[position] for position in positions]
+
+        splits = pick(self.source_splits)
+        present = set(splits)
+        return Rows(
+            pick(self.ids),
+            pick(self.names),
+            splits,
+            pick(self.pictures),
+            pick(self.masks),
+            self.annotation_bytes[rows],
+            {name: column.take(pa.array(rows)) for name, column in self.metadata.items()},
+            pick(self.metadata_keys),
+            tuple(part.take(rows) for part in self.files if part.file.split in present),
+        )
+
+    def picture_bytes(self) -> Indices:
+        pairs = zip(self.pictures, self.masks, strict=True)
+        return np.fromiter((p.size + (m.size if m else 0) for p, m in pairs), np.int64, len(self))
+
+    def detached(self, only_in_memory: bool = False) -> "Rows":
+        """The same rows holding just their own JSON text, to be sent to another process."""
+
+        def detach(records: Records) -> Records:
+            stays = only_in_memory and isinstance(records.text.content, str)
+            return records if stays else records.detached()
+
+        files = (
+            replace(part, images=detach(part.images), annotations=detach(part.annotations))
+            for part in self.files
+        )
+        return replace(self, files=tuple(files))
+
+
+def _belonging_to(owners: Indices, rows: Indices) -> tuple[Indices, Indices]:
+    """The positions in sorted `owners` that hold each of `rows`, and which of `rows` each holds."""
+    starts = np.searchsorted(owners, rows)
+    counts = np.searchsorted(owners, rows, side="right") - starts
+    shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return np.arange(len(shifts)) + shifts, np.repeat(np.arange(len(rows)), counts)

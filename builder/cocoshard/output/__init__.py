@@ -1,0 +1,1 @@
+"""A built dataset: its manifest, shards, card and state files, and publishing them."""

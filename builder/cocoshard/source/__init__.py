@@ -1,0 +1,1 @@
+"""The files of a source: listing, reading, finding pictures and the metadata table."""

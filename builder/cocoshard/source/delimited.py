@@ -1,0 +1,123 @@
+"""CSV and TSV as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.text import shown
+
+_DELIMITERS = ",;\t|"
+_LINES_SEARCHED = 50
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    header: list[str]
+    rows: list[list[str]]
+    # The line of the file on which each row ends.
+    lines: list[int]
+    delimiter: str
+
+
+def guard_formula(text: str) -> str:
+    """Keep a spreadsheet from running a text cell. `unguard_formula` undoes it."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguard_formula(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
+
+
+def decode_text(data: bytes, name: str) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise SourceError(f"{name} is a spreadsheet workbook, not text. Save it as CSV.")
+    if data.startswith(b"version https://git-lfs"):
+        raise SourceError(f"{name} is a Git LFS pointer, not the table. Run `git lfs pull`.")
+    head = data[:200]
+    try:
+        if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            return data.decode("utf-32")
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return data.decode("utf-16")
+        if 4 * head.count(0) > len(head):
+            return data.decode(
+                "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+            )
+        try:
+            return data.decode().lstrip("\ufeff")
+        except UnicodeDecodeError:
+            return data.removeprefix(codecs.BOM_UTF8).decode("cp1252")
+    except UnicodeDecodeError as error:
+        raise SourceError(
+            f"{name} is not UTF-8, UTF-16 or Windows-1252 text (byte {error.start:,}). "
+            "Save it as UTF-8."
+        ) from None
+
+
+def read_sheet(text: str, name: str, is_key: Callable[[str], bool]) -> Sheet:
+    """The header is the first row that names the key column, so a title above it is skipped."""
+    text = text.rstrip("\x1a\0")
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    delimiter, position = _find_header(text[: 1 << 20], is_key)
+    rows = itertools.islice(_rows(text, delimiter, False, name), position, None)
+    _, header = next(rows, (0, []))
+    if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):  # `a, b, c`
+        rows = itertools.islice(_rows(text, delimiter, True, name), position, None)
+        _, header = next(rows, (0, []))
+    width, kept, lines = len(header), [], []
+    for line, row in rows:
+        if len(row) != width:
+            if "".join(row[width:]).strip():
+                raise SourceError(
+                    f"{name}, line {line}: the row has {len(row)} cells, but the header has "
+                    f"{width} ({shown(delimiter.join(row))}). Put quotes around cells "
+                    f"that hold {delimiter!r}."
+                )
+            row = row[:width] + [""] * (width - len(row))
+        if row != header and "".join(row).strip():
+            kept.append(row)
+            lines.append(line)
+    return Sheet([unguard_formula(cell.strip()) for cell in header], kept, lines, delimiter)
+
+
+def _rows(text: str, delimiter: str, spaced: bool, name: str) -> Iterator[tuple[int, list[str]]]:
+    ended = False
+
+    def source_lines() -> Iterator[str]:
+        nonlocal ended
+        yield from io.StringIO(text, newline="")
+        ended = True
+
+    reader = csv.reader(source_lines(), delimiter=delimiter, skipinitialspace=spaced)
+    line = 0
+    try:
+        for row in reader:
+            if ended:  # The reader ran off the end in search of a closing quote.
+                raise csv.Error("a quote is never closed")
+            line = reader.line_num
+            yield line, row
+    except csv.Error as error:
+        raise SourceError(f"{name}, line {line + 1}: {error}. Mend that line.") from None
+
+
+def _find_header(text: str, is_key: Callable[[str], bool]) -> tuple[str, int]:
+    """The delimiter and the header's row number; failing a key, those of the widest row."""
+    ranked = [((False, False, 0, 0), ",", 0)]
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        try:
+            for position, row in enumerate(itertools.islice(reader, _LINES_SEARCHED)):
+                width = sum(1 for cell in row if cell.strip())
+                if any(is_key(cell.strip().strip('"')) for cell in row):
+                    ranked.append(((True, width > 1, -position, width), delimiter, position))
+                else:
+                    ranked.append(((False, False, width, -position), delimiter, position))
+        except csv.Error:
+            continue
+    return max(ranked, key=lambda item: item[0])[1:]

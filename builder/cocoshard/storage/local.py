@@ -1,0 +1,159 @@
+"""A folder on this machine."""
+
+import os
+import shutil
+import stat as modes
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from cocoshard.storage.faults import explained
+from cocoshard.storage.store import Stat, Store
+
+PARTIAL = ".cocoshard-partial-"
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+def stamp_of(status: os.stat_result) -> str:
+    # The change time catches tools that restore the modification time.
+    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def is_partial(path: str) -> bool:
+    """Whether a file is a write that a killed process never finished."""
+    return path.rpartition("/")[2].startswith(PARTIAL)
+
+
+class LocalStore(Store):
+    def __init__(self, path: str) -> None:
+        self.url = os.path.abspath(os.path.expanduser(path))
+
+    def walk(
+        self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[str, Stat]]:
+        return self._walk(folder, enter, frozenset())
+
+    def _walk(
+        self, folder: str, enter: Callable[[str], bool], ancestors: frozenset[str]
+    ) -> Iterator[tuple[str, Stat]]:
+        real = os.path.realpath(self.locate(folder))
+        if real in ancestors or not os.path.isdir(real):  # A link back up would never end.
+            return
+        prefix, subfolders = f"{folder}/" if folder else "", []
+        with explained("list", self.locate(folder)):
+            try:
+                entries = os.scandir(real)
+            except PermissionError:
+                if not ancestors:
+                    raise
+                return  # Such as lost+found. An image in it is reported as missing.
+            with entries:
+                for entry in entries:
+                    try:
+                        status = entry.stat()
+                    except OSError:  # A broken link, or deleted just now.
+                        continue
+                    if modes.S_ISREG(status.st_mode):
+                        yield prefix + entry.name, Stat(status.st_size, stamp_of(status))
+                    elif modes.S_ISDIR(status.st_mode):
+                        subfolders.append(prefix + entry.name)
+        for subfolder in filter(enter, subfolders):
+            yield from self._walk(subfolder, enter, ancestors | {real})
+
+    def stat(self, path: str) -> Stat | None:
+        with explained("read", self.locate(path)):
+            try:
+                status = os.stat(self.locate(path))
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+        return Stat(status.st_size, stamp_of(status)) if modes.S_ISREG(status.st_mode) else None
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        with explained("read", self.locate(path)), open(self.locate(path), "rb") as file:
+            file.seek(start)
+            return file.read(-1 if end is None else end - start)
+
+    def read_unchanged(self, path: str, size: int, stamp: str) -> bytes | None:
+        # Bare descriptors, because this runs once for every image.
+        try:
+            descriptor = os.open(f"{self.url}/{path}", _READ_FLAGS)
+            try:
+                data = os.read(descriptor, size)
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+            if status.st_size != size or not stamp.startswith(f"{status.st_mtime_ns}-"):
+                return None
+            return data if len(data) == size else self.read(path)
+        except FileNotFoundError:
+            return None
+        except OSError:
+            with explained("read", self.locate(path)):
+                raise
+
+    def open(self, path: str) -> IO[bytes]:
+        with explained("read", self.locate(path)):
+            return open(self.locate(path), "rb")
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._finished(path, data) as partial:
+            os.replace(partial, self.locate(path))
+
+    def create(self, path: str, data: bytes) -> bool:
+        with self._finished(path, data) as partial:
+            try:
+                os.link(partial, self.locate(path))
+            except FileExistsError:
+                pass
+            except OSError:  # No hard links here, so two writers are not kept apart.
+                if not os.path.exists(self.locate(path)):
+                    os.replace(partial, self.locate(path))
+        return self.read(path) == data
+
+    @contextmanager
+    def _finished(self, path: str, data: bytes) -> Iterator[str]:
+        partial = os.path.join(os.path.dirname(self.locate(path)), PARTIAL + uuid.uuid4().hex)
+        with explained("write", self.locate(path)):
+            try:
+                self._make_parent(path)
+                with open(partial, "wb") as file:
+                    file.write(data)
+                yield partial
+            finally:
+                with suppress(OSError):
+                    os.remove(partial)
+
+    @contextmanager
+    def workspace(self, folder: str) -> Iterator[str]:
+        # Inside the store, so that `put` is a rename and not a copy.
+        path = os.path.join(self.locate(folder), PARTIAL + uuid.uuid4().hex)
+        with explained("write", self.locate(folder)):
+            os.makedirs(path)
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def put(self, local_path: str, path: str) -> None:
+        with explained("write", self.locate(path)):
+            self._make_parent(path)
+            os.replace(local_path, self.locate(path))
+
+    def move(self, old_path: str, new_path: str) -> None:
+        self.put(self.locate(old_path), new_path)
+
+    def delete(self, path: str) -> None:
+        with explained("delete", self.locate(path)), suppress(FileNotFoundError):
+            os.remove(self.locate(path))
+
+    def delete_folder(self, folder: str) -> None:
+        # Another writer may be adding or removing files; what stays is cleared next time.
+        shutil.rmtree(self.locate(folder), ignore_errors=True)
+
+    def prune(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self.locate(folder))
+
+    def _make_parent(self, path: str) -> None:
+        os.makedirs(os.path.dirname(self.locate(path)), exist_ok=True)

@@ -1,0 +1,34 @@
+"""From a path or URL to its store."""
+
+import os
+import re
+
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.storage.local import LocalStore
+from cocoshard.storage.remote import RemoteStore
+from cocoshard.storage.s3 import S3Store
+from cocoshard.storage.store import Store
+
+
+def protocol_of(location: PathLike) -> str:
+    match = re.match(r"([a-zA-Z][\w+.:-]+?)://", os.fspath(location))
+    return match[1].lower() if match and match[1] not in ("file", "local") else "file"
+
+
+def open_store(location: PathLike, storage_options: StorageOptions = None) -> Store:
+    url = os.fspath(location)
+    protocol = protocol_of(url)
+    if protocol == "file":
+        return LocalStore(re.sub(r"^(file|local)://", "", url))
+    kind = S3Store if protocol in ("s3", "s3a") else RemoteStore
+    return kind(url, storage_options or {})
+
+
+def open_parent(location: PathLike, storage_options: StorageOptions = None) -> tuple[Store, str]:
+    """The store of the folder that holds a file, and the file's name in it."""
+    url = os.fspath(location)
+    if protocol_of(url) == "file":
+        folder, name = os.path.split(open_store(url).url)
+        return LocalStore(folder), name
+    folder, _, name = url.rstrip("/").rpartition("/")
+    return open_store(folder + "/" * folder.endswith(":/"), storage_options), name

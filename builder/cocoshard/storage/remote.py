@@ -1,0 +1,149 @@
+"""A folder in any fsspec file system."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from typing import IO, Any, TypeVar, cast
+
+from cocoshard.base.concurrency import for_each
+from cocoshard.base.errors import MissingFileError, StorageError
+from cocoshard.base.scratch import Scratch
+from cocoshard.storage.faults import explained, retrying
+from cocoshard.storage.local import PARTIAL
+from cocoshard.storage.store import UNSTAMPED, Stat, Store, is_entered
+
+T = TypeVar("T")
+
+_STAMP_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "updated", "mtime", "created")
+
+
+class RemoteStore(Store):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.url = url if url.endswith("://") else url.rstrip("/")
+        self._options = dict(options)
+        self._connection: tuple[int, Any, str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_connection": None}
+
+    @property
+    def threads(self) -> int:  # type: ignore[override]
+        # Other file systems, such as FTP, hold one connection that threads cannot share.
+        return 32 if self.fs.async_impl else 1
+
+    @property
+    def fs(self) -> Any:
+        return self._connected()[1]
+
+    def _connected(self) -> tuple[int, Any, str]:
+        # A client does not survive a fork, so each process makes its own.
+        if self._connection is None or self._connection[0] != os.getpid():
+            from fsspec.core import url_to_fs
+
+            try:
+                with explained("open", self.url):
+                    fs, root = url_to_fs(self.url, **self._client_options())
+            except (ImportError, TypeError, ValueError) as error:
+                raise StorageError(
+                    f"Cannot open {self.url}: {error}. Check the URL and the storage options."
+                ) from error
+            self._connection = (os.getpid(), fs, root)
+        return self._connection
+
+    def _client_options(self) -> dict[str, Any]:
+        # A cached listing would hide what other clients write.
+        return {**self._options, "use_listings_cache": False}
+
+    def _full(self, path: str) -> str:
+        root = self._connected()[2]
+        return posixpath.join(root, path) if path else root
+
+    def _call(self, action: str, path: str, operation: Callable[[str], T]) -> T:
+        with explained(action, self.locate(path)):
+            return retrying(lambda: operation(self._full(path)))
+
+    def walk(
+        self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[str, Stat]]:
+        try:
+            found = self._call("list", folder, self._find)
+        except MissingFileError:
+            return
+        root = self._full("").strip("/")
+        for name, info in found.items():
+            path = name.strip("/")[len(root) :].lstrip("/")
+            if info["type"] == "file" and path != folder and is_entered(path, folder, enter):
+                yield path, _stat(info)
+
+    def _find(self, full: str) -> dict[str, Any]:
+        """Not `fs.find`, which takes a listing that failed for an empty folder."""
+        found: dict[str, Any] = {}
+        for info in self.fs.ls(full, detail=True):
+            name = info["name"].rstrip("/")
+            if info["type"] != "directory":
+                found[name] = info
+            elif name.strip("/") != full.strip("/"):
+                found.update(self._find(name))
+        return found
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            info = self._call("read", path, self.fs.info)
+        except MissingFileError:
+            return None
+        return _stat(info) if info["type"] == "file" else None
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        span = {"start": start, "end": end} if start or end else {}
+        return bytes(self._call("read", path, lambda full: self.fs.cat_file(full, **span)))
+
+    def open(self, path: str) -> IO[bytes]:
+        return cast(IO[bytes], self._call("read", path, lambda full: self.fs.open(full, "rb")))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._upload(path, lambda full: self.fs.pipe_file(full, data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        # fsspec has no conditional write that every store honours.
+        if self.stat(path) is None:
+            self.write(path, data)
+        return self.read(path) == data
+
+    def workspace(self, folder: str) -> AbstractContextManager[str]:
+        with explained("write", "the temporary folder"):
+            return Scratch()
+
+    def put(self, local_path: str, path: str) -> None:
+        self._upload(path, lambda full: self.fs.put_file(local_path, full))
+        os.remove(local_path)
+
+    def _upload(self, path: str, send: Callable[[str], object]) -> None:
+        """Through another name, since some stores show a file while it is being written."""
+        partial = posixpath.join(posixpath.dirname(path), PARTIAL + uuid.uuid4().hex)
+        self._make_parent(path)
+        self._call("write", partial, send)
+        self.move(partial, path)
+
+    def move(self, old_path: str, new_path: str) -> None:
+        self._make_parent(new_path)
+        self._call("write", new_path, lambda full: self.fs.mv(self._full(old_path), full))
+
+    def _make_parent(self, path: str) -> None:
+        if not self.fs.async_impl:  # Object stores have no folders, and would create a bucket.
+            folder = posixpath.dirname(path)
+            self._call("write", folder, lambda full: self.fs.makedirs(full, exist_ok=True))
+
+    def delete(self, path: str) -> None:
+        with suppress(MissingFileError):
+            self._call("delete", path, self.fs.rm_file)
+
+    def delete_folder(self, folder: str) -> None:
+        for_each(self.delete, [path for path, _ in self.walk(folder)], self.threads)
+
+
+def _stat(info: Mapping[str, Any]) -> Stat:
+    stamp = "-".join(str(info[key]) for key in _STAMP_KEYS if info.get(key) is not None)
+    # Without a stamp, a file must count as changed every time.
+    return Stat(int(info.get("size") or 0), stamp or f"{UNSTAMPED}{uuid.uuid4().hex}")

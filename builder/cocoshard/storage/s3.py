@@ -1,0 +1,117 @@
+"""A prefix in an S3 bucket, where writes are atomic and a create can be conditional."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from cocoshard.base.errors import MissingFileError, StorageError
+from cocoshard.storage.remote import RemoteStore
+from cocoshard.storage.store import Stat, is_entered
+
+# s3fs's defaults hold up to 500 MB for each upload.
+_UPLOAD = {"chunksize": 16 << 20, "max_concurrency": 2}
+_CLIENT_CONFIG = {
+    "max_pool_connections": 128,
+    # `faults.retrying` repeats whole operations; botocore's ten attempts would make a wrong
+    # endpoint take minutes to report.
+    "retries": {"total_max_attempts": 1},
+    # Completing an upload or copying a large shard can outlast s3fs's 15 seconds.
+    "read_timeout": 60,
+}
+
+
+class S3Store(RemoteStore):
+    def _client_options(self) -> dict[str, Any]:
+        options = super()._client_options()
+        return {**options, "config_kwargs": {**_CLIENT_CONFIG, **options.get("config_kwargs", {})}}
+
+    def _s3(self, action: str, path: str, method: str, key_as: str = "Key", **more: Any) -> Any:
+        def request(full: str) -> Any:
+            bucket, _, key = full.partition("/")
+            key += "/" if key and key_as == "Prefix" else ""
+            return self.fs.call_s3(method, Bucket=bucket, **{key_as: key}, **self.fs.req_kw, **more)
+
+        return self._call(action, path, request)
+
+    def _list(self, folder: str, **more: Any) -> Iterator[tuple[str, Stat]]:
+        """Not `fs.find`, which takes a missing bucket for an empty folder."""
+        root = self._full("").partition("/")[2]
+        while True:
+            page = self._s3("list", folder, "list_objects_v2", "Prefix", **more)
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):
+                    yield item["Key"][len(root) + bool(root) :], Stat(item["Size"], item["ETag"])
+            if not page.get("IsTruncated"):
+                return
+            more["ContinuationToken"] = page["NextContinuationToken"]
+
+    def walk(
+        self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[str, Stat]]:
+        return (item for item in self._list(folder) if is_entered(item[0], folder, enter))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {path: stat.size for path, stat in self._list(folder, Delimiter="/")}
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            head = self._s3("read", path, "head_object")
+        except MissingFileError:
+            return None
+        return Stat(head["ContentLength"], head["ETag"])
+
+    def read_unchanged(self, path: str, size: int, stamp: str) -> bytes | None:
+        # One request, whose reply carries the ETag; `fs.cat_file` makes two and drops it.
+        from fsspec.asyn import sync
+
+        async def fetch(full: str) -> bytes | None:
+            bucket, _, key = full.partition("/")
+            client = await self.fs.get_s3(bucket)
+            try:
+                reply = await client.get_object(Bucket=bucket, Key=key, **self.fs.req_kw)
+            except client.exceptions.ClientError as error:
+                from s3fs.errors import translate_boto_error
+
+                raise translate_boto_error(error) from error
+            async with reply["Body"] as body:
+                data: bytes = await body.read()
+            return data if reply["ETag"].strip('"') == stamp.strip('"') else None
+
+        try:
+            return self._call("read", path, lambda full: sync(self.fs.loop, fetch, full))  # type: ignore[no-any-return]
+        except MissingFileError:
+            return None
+
+    def write(self, path: str, data: bytes) -> None:
+        self._call("write", path, lambda full: self.fs.pipe_file(full, data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        try:
+            self._call("write", path, lambda full: self.fs.pipe_file(full, data, mode="create"))
+        except StorageError:
+            # Servers refuse in different words, and a write whose reply was lost may have
+            # landed. Only the object itself tells.
+            found = self.read_if_present(path)
+            if found is None:
+                raise
+            return found == data
+        return True
+
+    def put(self, local_path: str, path: str) -> None:
+        self._call("write", path, lambda full: self.fs.put_file(local_path, full, **_UPLOAD))
+        os.remove(local_path)
+
+    def move(self, old_path: str, new_path: str) -> None:
+        self._call("write", new_path, lambda full: self.fs.cp_file(self._full(old_path), full))
+        self.delete(old_path)
+
+    def delete_folder(self, folder: str) -> None:
+        super().delete_folder(folder)
+        # The parts of a killed upload are billed but not listed. Not every role may see them.
+        with suppress(StorageError):
+            page = self._s3("list", folder, "list_multipart_uploads", "Prefix")
+            root = self._full("").partition("/")[2]
+            for upload in page.get("Uploads", ()):
+                path = upload["Key"][len(root) + bool(root) :]
+                self._s3("delete", path, "abort_multipart_upload", UploadId=upload["UploadId"])

@@ -1,0 +1,102 @@
+"""The operations that cocoshard needs of a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import IO, NamedTuple
+
+from cocoshard.base.errors import MissingFileError
+
+# Starts the stamp of a file in a store that keeps no times or tags.
+UNSTAMPED = "unstamped-"
+
+
+class Stat(NamedTuple):
+    size: int
+    # Differs whenever the content may: times on a disk, the ETag in a bucket.
+    stamp: str
+
+
+class Store(ABC):
+    """A folder, local or remote. Paths are relative to it and use `/`.
+
+    Every failure is a `StorageError`. A file that is written appears whole or not at all.
+    """
+
+    url: str
+    # How many operations are worth running at once.
+    threads = 1
+
+    def locate(self, path: str = "") -> str:
+        """The path or URL by which users and other libraries know a file."""
+        return f"{self.url.rstrip('/')}/{path}" if path else self.url
+
+    def read_if_present(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except MissingFileError:
+            return None
+
+    def read_unchanged(self, path: str, size: int, stamp: str) -> bytes | None:
+        """A file's bytes, or None if it is seen to be no longer as it was listed."""
+        data = self.read_if_present(path)
+        return data if data is not None and len(data) == size else None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each file directly in a folder, by its path in the store."""
+        return {path: stat.size for path, stat in self.walk(folder, lambda _: False)}
+
+    @abstractmethod
+    def walk(
+        self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[str, Stat]]:
+        """The files under a folder, in the subfolders that `enter` accepts; none if it is absent."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Stat | None:
+        """None unless there is a file at the path."""
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def open(self, path: str) -> IO[bytes]:
+        """A seekable file. Reads can fail too, so wrap them in `faults.explained`."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Write a file only if there is none, and say whether the file now holds `data`."""
+
+    @abstractmethod
+    def workspace(self, folder: str) -> AbstractContextManager[str]:
+        """A local temporary folder in which to finish files that `put` will take."""
+
+    @abstractmethod
+    def put(self, local_path: str, path: str) -> None:
+        """Move a finished local file into the store."""
+
+    @abstractmethod
+    def move(self, old_path: str, new_path: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Delete a file if it is there."""
+
+    @abstractmethod
+    def delete_folder(self, folder: str) -> None:
+        """Delete a folder that holds only cocoshard's own files."""
+
+    def prune(self, folder: str) -> None:  # noqa: B027
+        """Remove a folder if it is empty, where the store has folders at all."""
+
+
+def is_entered(path: str, folder: str, enter: Callable[[str], bool]) -> bool:
+    """Whether `walk` reaches a path, for stores that list everything under a prefix at once."""
+    position = len(folder)
+    while (position := path.find("/", position + 1)) > 0:
+        if not enter(path[:position]):
+            return False
+    return True
