@@ -119,7 +119,8 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
             with own_errors():
                 super().download_and_prepare(*args, **kwargs)
             return
-        form, size = given.get("file_format") or "arrow", given.get("max_shard_size")
+        form: Any = given.get("file_format") or "arrow"
+        size = given.get("max_shard_size")
         require_choice("file_format", form, ("arrow", "parquet"))
         storage = given.get("storage_options") or self._source.storage
         limit = None if size is None else parse_size(size)

@@ -13,7 +13,7 @@ def prepare_process() -> None:
 
 
 def hide_pandas() -> None:
-    """pyarrow would spend a third of a second and 50 MB importing it, only to look for its types."""
+    """pyarrow would spend a third of a second importing it, only to look for its types."""
     sys.meta_path.insert(0, _NoPandas())
 
 

@@ -14,6 +14,8 @@ Record: TypeAlias = dict[Any, Any]
 INT64 = range(-(2**63), 2**63)
 # Beyond this, a float64 cannot hold every integer.
 EXACT_FLOAT = 2**53
+_AS_ORDERED = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
+_SORTED = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True)
 _INT_TEXT = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
@@ -27,7 +29,7 @@ def loads(text: bytes | str) -> Any:
 
 def dumps(value: Any, sort_keys: bool = False) -> str:
     """Compact JSON that `loads` reads back as the same value."""
-    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, sort_keys=sort_keys)
+    text = (_SORTED if sort_keys else _AS_ORDERED).encode(value)
     # A surrogate can only stand inside a string, where its backslash form is a JSON escape.
     return as_unicode(text)
 

@@ -21,10 +21,8 @@ def doubtful_boxes(boxes: pa.Array, widths: Indices, heights: Indices) -> Iterat
         doubtful = ~(has_size & (overshoot <= _EDGE_TOLERANCE))
     for index in np.flatnonzero(doubtful).tolist():
         fault = f"goes past the edge of its {widths[index]} x {heights[index]} image"
-        yield (
-            index,
-            f"has the box {boxes[index].as_py()}, which {fault if has_size[index] else 'has no size'}",
-        )
+        box = boxes[index].as_py()
+        yield index, f"has the box {box}, which {fault if has_size[index] else 'has no size'}"
 
 
 def doubtful_polygons(masks: pa.Array) -> Iterator[tuple[int, str]]:
@@ -39,6 +37,8 @@ def rle_fault(mask: Record, height: int, width: int) -> str | None:
     if mask["size"] != [height, width]:
         return f"has a mask of size {mask['size']} on an image of size {[height, width]}"
     counts = mask["counts"]
-    runs = counts if type(counts) is list else rle.decompress(counts)
-    total = None if runs is None else sum(runs) if type(runs) is list else int(runs.sum())
+    if type(counts) is list:
+        total = sum(counts)
+    else:
+        total = None if (runs := rle.decompress(counts)) is None else runs.sum()
     return None if total == height * width else "has RLE counts that do not add up to its size"

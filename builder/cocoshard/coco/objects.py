@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import compress, count, repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -25,9 +26,9 @@ from cocoshard.coco.fields import (
 )
 from cocoshard.coco.geometry_checks import doubtful_boxes, doubtful_polygons, rle_fault
 from cocoshard.coco.images import RowImage, derived_id
-from cocoshard.coco.matching import Part, match_objects
+from cocoshard.coco.matching import Objects, Part, match_objects
 from cocoshard.coco.patches import Patch, apply_patch, make_patch, merged, or_usual, unless_usual
-from cocoshard.coco.records import indices
+from cocoshard.coco.records import Indices, indices
 from cocoshard.coco.schema import Kind, ObjectSchema, SourceFile
 
 _BOX = Field(
@@ -41,6 +42,7 @@ _MASK_FIELDS = {
     "polygons": masks.POLYGONS,
     "rle": masks.POLYGONS_OR_RLE,
 }
+_NOT_IN_RECORDS = ("category", "rle", "extra")
 _BLANKS = {"keypoints": [], "num_keypoints": 0}
 
 
@@ -66,21 +68,23 @@ def to_column(
     report: Report,
 ) -> pa.StructArray:
     found = match_objects(parts)
-    cells, files, rows = found.records, found.files, indices(found.rows)
-    extras: list[str | None] = [None] * len(cells)
+    rows, types = indices(found.rows), schema.item_types()
+    blanks = {name: _BLANKS.get(name) for name in types if name not in _NOT_IN_RECORDS}
+    # Most objects are simply their record, and go from record to column without Python code.
+    columns = {name: _values(found.records, name, blank) for name, blank in blanks.items()}
+    columns |= {"rle": [None] * len(rows), "extra": [None] * len(rows)}
     places = _places_in_row(rows)
-    for index in _unusual(schema, kind, found.records, files, found.repeats):
-        sources = [(files[index], cells[index]), *found.repeats.get(index, ())]
+    for index in _unusual(schema, kind, found, columns):
+        sources = [(found.files[index], found.records[index]), *found.repeats.get(index, ())]
         image = images[found.rows[index]]
-        cells[index], extras[index] = _settle(
-            schema, kind, sources, image, int(places[index]), report
-        )
-    categories = [
-        labels[file.class_names[cell.get("category_id")]]
-        for file, cell in zip(files, cells, strict=True)
-    ]
-    arrays = _flat_arrays(schema, cells, {"category": categories, "extra": extras})
-    _check(arrays, cells, files, rows, images, report)
+        cell, columns["extra"][index] = _settle(schema, kind, sources, image, places[index], report)
+        cell["segmentation"], columns["rle"][index] = masks.to_cells(cell.get("segmentation"))
+        for name, blank in blanks.items():
+            columns[name][index] = cell.get(name, blank)
+    pairs = zip(found.files, columns["category_id"], strict=True)
+    columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
+    arrays = {name: pa.array(columns[name], item_type) for name, item_type in types.items()}
+    _check(arrays, columns["id"], found.files, rows, images, report)
     if (rows[1:] < rows[:-1]).any():
         order = pa.array(np.argsort(rows, kind="stable"))
         arrays = {name: array.take(order) for name, array in arrays.items()}
@@ -89,36 +93,33 @@ def to_column(
     return pa.StructArray.from_arrays(lists, list(arrays))
 
 
-def _places_in_row(rows: Any) -> Any:
+def _values(records: list[Record], key: str | None, blank: Any = None) -> list[Any]:
+    return list(map(dict.get, records, repeat(key), repeat(blank)))
+
+
+def _places_in_row(rows: Indices) -> list[int]:
     order = np.argsort(rows, kind="stable")
     places = np.empty_like(order)
     places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
-    return places
+    return list(places.tolist())
 
 
 def _unusual(
-    schema: ObjectSchema,
-    kind: Kind,
-    records: list[Record],
-    files: list[SourceFile],
-    repeats: Mapping[int, object],
+    schema: ObjectSchema, kind: Kind, found: Objects, columns: dict[str, list[Any]]
 ) -> list[int]:
-    """The objects that are not simply their record: those that need deriving, or an `extra`."""
-    required = {"id", "bbox", "area", "iscrowd"} | (
-        {"segmentation"} if schema.masks != "none" else set()
-    )
-    unusual = {
-        index
-        for index, record in enumerate(records)
-        if NOTES in record
-        or not record.keys() >= required
-        or type(record.get("segmentation")) is dict
-    }
-    if schema.keypoints:
-        unusual.update(i for i, record in enumerate(records) if not keypoints.is_implied(record))
-    if any(kind not in file.usual_for for file in set(files)):
-        unusual.update(i for i, file in enumerate(files) if kind not in file.usual_for)
-    return sorted(unusual.union(repeats))
+    """The objects that need something derived, or an `extra`."""
+    records = found.records
+    tests = [_values(records, NOTES)]
+    for name in ("id", "bbox", "area", "iscrowd"):
+        if None in columns[name]:
+            tests.append([value is None for value in columns[name]])
+    if schema.masks != "none":
+        tests.append([type(mask) is not list for mask in _values(records, "segmentation")])
+    if "keypoints" in columns:
+        tests.append([not keypoints.is_implied(record) for record in records])
+    if any(kind not in file.usual_for for file in set(found.files)):
+        tests.append([kind not in file.usual_for for file in found.files])
+    return sorted(set(found.repeats).union(*(compress(count(), test) for test in tests)))
 
 
 def _settle(
@@ -147,7 +148,7 @@ def _settle(
             image.problem(Code.DOUBTFUL_MASK, f"annotation {cell['id']} {fault}", file, cell["id"])
         )
     origins = unless_usual(patches, file.usual_roles(kind))
-    return cell, origins and dumps(origins, sort_keys=True)
+    return cell, dumps(origins, sort_keys=True) if origins else None
 
 
 def _derive(schema: ObjectSchema, cell: Record, image: RowImage, place: int) -> None:
@@ -169,27 +170,11 @@ def _derive(schema: ObjectSchema, cell: Record, image: RowImage, place: int) -> 
         cell.setdefault("area", area or box[2] * box[3])
 
 
-def _flat_arrays(
-    schema: ObjectSchema, cells: list[Record], columns: dict[str, list[Any]]
-) -> dict[str, pa.Array]:
-    if schema.masks == "rle":
-        polygons = columns["segmentation"] = [cell["segmentation"] for cell in cells]
-        counts = columns["rle"] = [None] * len(cells)
-        for index in [i for i, mask in enumerate(polygons) if type(mask) is dict]:
-            polygons[index], counts[index] = masks.to_cells(polygons[index])  # type: ignore[call-overload]
-    arrays = {}
-    for name, kind in schema.item_types().items():
-        blank = _BLANKS.get(name)
-        values = columns[name] if name in columns else [cell.get(name, blank) for cell in cells]
-        arrays[name] = pa.array(values, kind)
-    return arrays
-
-
 def _check(
     arrays: dict[str, pa.Array],
-    cells: list[Record],
+    ids: list[Any],
     files: list[SourceFile],
-    rows: Any,
+    rows: Indices,
     images: Sequence[RowImage],
     report: Report,
 ) -> None:
@@ -202,7 +187,7 @@ def _check(
         doubts[Code.DOUBTFUL_MASK] = doubtful_polygons(arrays["segmentation"])
     for code, faults in doubts.items():
         for index, fault in faults:
-            object_id = cells[index]["id"]
+            object_id = ids[index]
             message = f"annotation {object_id} {fault}"
             report(images[rows[index]].problem(code, message, files[index], object_id))
 

@@ -42,7 +42,8 @@ def outline(text: Text) -> dict[str, Any]:
     item_starts = positions[opening & (depths == 3)]
     item_ends = positions[~opening & (depths == 2)] + 1
     firsts = text.pieces(starts.tolist(), [1] * len(starts))
-    spans, skeleton, done = [], [], 0
+    spans: list[ArraySpan] = []
+    skeleton, done = [], 0
     for start, end, first in zip(starts.tolist(), ends.tolist(), firsts, strict=True):
         if first[0] == _OPEN_ARRAY:
             items = slice(*np.searchsorted(item_starts, (start, end)))

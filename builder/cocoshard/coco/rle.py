@@ -12,15 +12,15 @@ from cocoshard.coco.records import Indices
 MAX_RUN = 2**32 - 1
 # A character carries five bits of a signed number, and a sixth that says more follow.
 _SHIFTS = np.arange(0, 35, 5)
-_BOUNDS = 16 << _SHIFTS[:-1]
 
 
 def compress(counts: Any) -> str:
     runs = np.array(counts, np.int64)
     runs[3:] = runs[3:] - runs[1:-2]
-    last = np.searchsorted(_BOUNDS, runs ^ (runs >> 63), side="right")[:, None] * 5
+    bits = np.frexp(runs ^ (runs >> 63))[1]
+    last = (bits - bits % 5)[:, None]
     characters = (((runs[:, None] >> _SHIFTS) & 31) + 48 + 32 * (last > _SHIFTS))[last >= _SHIFTS]
-    return characters.astype(np.uint8).tobytes().decode()
+    return str(characters.astype(np.uint8).tobytes(), "ascii")
 
 
 def decompress(text: str) -> Indices | None:

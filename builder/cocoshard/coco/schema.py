@@ -14,7 +14,8 @@ ROW_COLUMNS = frozenset(
     "panoptic_mask segments extra".split()
 )
 OBJECT_COLUMNS = frozenset(
-    "id category category_id bbox area iscrowd segmentation rle keypoints num_keypoints extra".split()
+    "id category category_id bbox area iscrowd segmentation rle "
+    "keypoints num_keypoints extra".split()
 )
 
 

@@ -41,7 +41,7 @@ class Document:
     image_ids: list[str] = field(default_factory=list)
     image_names: list[str] = field(default_factory=list)
     annotations: Records = field(init=False)
-    # For each annotation: its image's position or -1, its `Kind`, and a number that stands for its id.
+    # For each annotation: its image's position or -1, its `Kind`, and a number for its id.
     owners: Indices = field(init=False)
     kinds: npt.NDArray[np.int8] = field(init=False)
     id_codes: Indices = field(init=False)
@@ -102,7 +102,7 @@ class Survey:
     def schema(self) -> RowSchema:
         image_id, seen = self._image_id.arrow_type(), self._seen
         forms: tuple[Masks, ...] = ("rle", "polygons", "empty")
-        masks = next((form for form in forms if form in seen), "none")
+        masks: Masks = next((form for form in forms if form in seen), "none")
         return RowSchema(
             image_id,
             self._image_extras.fields(),
@@ -113,14 +113,11 @@ class Survey:
 
     def add(self, text: Text, members: Record, advance: Advance) -> Document:
         """Survey a file whose outline has an `images` array."""
-        tables = {
-            key: value
-            if type(value) is not ArraySpan
-            else []
-            if key in ("images", "annotations")
-            else parse_span(text, value.start, value.end)
-            for key, value in members.items()
-        }
+        tables = dict(members)
+        for key, span in members.items():
+            if type(span) is ArraySpan:
+                holds_records = key in ("images", "annotations")
+                tables[key] = [] if holds_records else parse_span(text, span.start, span.end)
         document = Document(text, tables)
         self._add_images(document, members["images"])
         span = members.get("annotations")

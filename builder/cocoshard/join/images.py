@@ -49,11 +49,11 @@ def gather_images(listing: Listing, files: Sequence[Placed], report: Report) -> 
     found = [item for group in locate(listing.tree, wanted) for item in group]
     _try_urls(listing, images, found)
     images.pictures = [
-        result
-        if type(result) is Entry and 0 < result.size <= limits.IMAGE_BYTES
-        else _refuse(images, item, result, report)
-        for item, result in enumerate(found)
+        result if type(result) is Entry and 0 < result.size <= limits.IMAGE_BYTES else None
+        for result in found
     ]
+    for item in (item for item, picture in enumerate(images.pictures) if picture is None):
+        _refuse(images, item, found[item], report)
     images.masks = [None] * len(found)
     for file in files:
         if file.document.mask_names:

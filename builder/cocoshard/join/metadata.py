@@ -49,7 +49,8 @@ def join_metadata(
     report: Report,
 ) -> Metadata:
     count = len(images.ids)
-    tables, keys = [], []
+    tables = []
+    keys: list[str] = []
     rows: list[int | None] = [None] * count
     for path, splits in _find_tables(listing, files, images).items():
         entry = listing.tree.files[path]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -99,7 +100,8 @@ def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
         return SourceError(f"{location} lists no images, so the dataset would have no rows.")
     return SourceError(
         f"The dataset would have no rows: {counted(len(lost), 'image')} of {location} cannot be "
-        f"used, such as in {lost[0]}. If the pictures are elsewhere, name their folder with --images."
+        f"used, such as in {lost[0]}. If the pictures are elsewhere, name their folder "
+        "with --images."
     )
 
 
@@ -115,7 +117,8 @@ def _source_files(placed: Sequence[Placed], report: Report) -> Iterator[SourceFi
         led.update((file.split, kind) for kind in kinds)
         names = class_names(file.path, document.tables, document.category_uses, report)
         # The two columns of category ids need not have one type.
-        by_value = {**names, **{int(k): v for k, v in names.items() if k and is_int_text(k)}}
+        by_value: dict[Any, str] = dict(names)
+        by_value.update((int(k), v) for k, v in names.items() if k and is_int_text(k))
         role = file.task if number == 1 else f"{file.task}_{number}"
         yield SourceFile(file.path, file.split, file.task, role, usual_for, by_value)
 

@@ -30,7 +30,8 @@ class Division:
 def divide(
     source: Source, options: SplitOptions, settled: Mapping[str, str], report: Report
 ) -> Division:
-    splits, groups = source.rows.source_splits, {}
+    splits = source.rows.source_splits
+    groups: dict[str, str] = {}
     if options.column is not None:
         splits = _by_column(source, options.column, report)
     elif options.ratios:

@@ -33,7 +33,7 @@ def cut_split(
     sums = np.concatenate([[0], np.cumsum(weights)])
     target = min(_FILL * limit, max(sums[-1] / _WANTED_SHARDS, _SMALLEST_WANTED))
     if not previous or type(previous[0].first_id) is not type(ids[0]):
-        pieces = _pieces(ids, sums, 0, len(ids), target, limit)
+        pieces = list(_pieces(ids, sums, 0, len(ids), target, limit))
         return [Cut(f"{number:05d}", *piece) for number, piece in enumerate(pieces)]
     bounds = [0, *(bisect_left(ids, shard.first_id) for shard in previous[1:]), len(ids)]
     cuts = []
@@ -61,7 +61,7 @@ def _pieces(
 
 
 def _labels(label: str, count: int, is_last: bool) -> list[str]:
-    """Labels that sort where `label` did, so that a glob finds the rows in the order of their ids."""
+    """Labels that sort where `label` did, so that a glob finds the rows in order."""
     if count == 1:
         return [label]
     if is_last:

@@ -60,7 +60,8 @@ def _reconcile(store: Store, manifest: Manifest) -> None:
     arriving = [file for file in manifest.files() if present.get(file.path) != file.size]
     if lost := [f.path for f in arriving if paths.staged_path(generation, f) not in staged]:
         raise IncompleteError(
-            f"{store.url} has lost or cut-off files: {listed(lost, 3)}. Build it again to restore them."
+            f"{store.url} has lost or cut-off files: {listed(lost, 3)}. "
+            "Build it again to restore them."
         )
     retired = [path for path in manifest.retired if path in present]
     markers = [p for p in present if (paths.marker_generation(p) or generation + 1) <= generation]

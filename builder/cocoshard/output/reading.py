@@ -63,7 +63,7 @@ class Dataset:
         data = self.store.read(file.path)
         if checksum(data) != file.checksum:
             raise DatasetError(
-                f"{self.store.locate(file.path)} is damaged. Delete it, and build the dataset again."
+                f"{self.store.locate(file.path)} is damaged. Delete it, and build again."
             )
         return data
 
@@ -136,5 +136,5 @@ def file_fault(store: Store, file: File) -> str | None:
 def require_whole(store: Store, file: File) -> None:
     if fault := file_fault(store, file):
         raise DatasetError(
-            f"{store.locate(file.path)} {fault}. Delete it if it is there, and build the dataset again."
+            f"{store.locate(file.path)} {fault}. Delete it if it is there, and build again."
         )

@@ -35,7 +35,7 @@ def split_state_files(
     split: str, info: Record, names: Sequence[str], content: object
 ) -> dict[str, bytes]:
     """`content` must differ when the rows do, or `Dataset.map` would return its cached result."""
-    state = {
+    state: Record = {
         "_data_files": [{"filename": name} for name in names],
         "_fingerprint": digest([split, content])[:16],
         "_format_columns": None,
@@ -54,7 +54,7 @@ def state_files(manifest: Manifest) -> dict[str, bytes]:
     """In the order in which to write them: a file comes after all that it leads a reader to."""
     if "arrow" not in manifest.formats:
         return {}
-    files = {}
+    files: dict[str, bytes] = {}
     for split, shards in manifest.splits().items():
         names = [posixpath.basename(shard.files["arrow"].path) for shard in shards]
         info = {"features": manifest.features}

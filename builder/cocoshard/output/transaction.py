@@ -100,7 +100,7 @@ class Transaction:
         self.staged = self.store.sizes(paths.staging_folder(self.generation))
         if not all(map(self.is_at_hand, manifest.files())):
             raise DatasetError(
-                f"Files staged in {self.store.url} vanished before the commit. Run the command again."
+                f"Files staged in {self.store.url} have vanished. Run the command again."
             )
         commit(self.store, manifest)
         self._is_committed = True

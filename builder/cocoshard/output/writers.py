@@ -33,6 +33,7 @@ class _ParquetWriter:
             use_dictionary=packed,
             write_statistics=[path for path in packed if path in schema.names],
             write_page_index=True,
+            write_batch_size=16384,
         )
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0

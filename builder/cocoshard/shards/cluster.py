@@ -34,7 +34,7 @@ def connected(scheduler: Any) -> Iterator[Any]:
             "--scheduler needs Dask: install cocoshard with its [dask] extra."
         ) from None
     try:
-        client: Any = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+        client: Any = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise CocoshardError(
             f"Cannot reach the Dask scheduler at {scheduler} ({error}). Start it with "
@@ -53,7 +53,8 @@ def run_on_cluster(
     if not plans:
         return
     _require_access(client, store, plans)
-    waiting, running, finished = iter(plans), {}, as_completed(loop=client.loop)  # type: ignore[no-untyped-call]
+    running: dict[Any, ShardPlan] = {}
+    waiting, finished = iter(plans), as_completed(loop=client.loop)
 
     def submit_more() -> None:
         # A few tasks a thread, so that neither client nor scheduler holds all the annotations.
@@ -62,7 +63,7 @@ def run_on_cluster(
             task = pickle.dumps((replace(plan, rows=plan.rows.detached()), store))
             future = client.submit(_run, task, pure=False, retries=1)
             running[future] = plan
-            finished.add(future)  # type: ignore[no-untyped-call]
+            finished.add(future)
 
     try:
         with _cluster_errors(), warnings.catch_warnings():
@@ -91,7 +92,8 @@ def _cluster_errors() -> Iterator[None]:
         yield
     except (KilledWorker, CancelledError, OSError) as error:
         raise CocoshardError(
-            f"The Dask cluster lost the work ({error}). Run the command again; finished shards are kept."
+            f"The Dask cluster lost the work ({error}). Run the command again; "
+            "finished shards are kept."
         ) from None
 
 

@@ -23,8 +23,8 @@ def run_locally(
     workers = max(1, min(workers, len(plans)))
     processes = [EncoderProcess() for _ in range(workers - 1)] if _suits_processes(plans) else []
     encoders: queue.SimpleQueue[Encoder] = queue.SimpleQueue()
-    for encoder in [*[encode_shard] * (workers - len(processes)), *processes]:
-        encoders.put(encoder)
+    for lane in range(workers):
+        encoders.put(processes[lane] if lane < len(processes) else encode_shard)
     stopping = threading.Event()
 
     def advance_or_stop(rows: int) -> None:

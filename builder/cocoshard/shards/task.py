@@ -1,14 +1,11 @@
 """The unit of work and of retry: one shard, from its plan to its staged files."""
 
 import os
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import msgspec
-import numpy as np
-import pyarrow as pa
 import xxhash
 
 from cocoshard.base.problems import Problem
@@ -22,6 +19,7 @@ from cocoshard.output.digest import ValueDigest
 from cocoshard.output.features import features_of, with_features
 from cocoshard.output.manifest import FORMAT_VERSION, File, Format, Shard
 from cocoshard.output.writers import batch_writer, measure
+from cocoshard.shards.tally import Tally
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
 
@@ -138,20 +136,3 @@ def write_shard(
                 store.put(os.path.join(folder, form), paths.staged_path(plan.generation, file))
     store.write(plan.receipt_path, written.encode())
     return written
-
-
-@dataclass
-class Tally:
-    rows: int = 0
-    arrow_bytes: int = 0
-    objects: int = 0
-    classes: Counter[int] = field(default_factory=Counter)
-
-    def add(self, batch: pa.RecordBatch) -> None:
-        self.rows += batch.num_rows
-        self.arrow_bytes += batch.nbytes
-        for name in {"objects", "segments"}.intersection(batch.schema.names):
-            categories = batch.column(name).field("category").flatten().to_numpy()
-            self.objects += len(categories) if name == "objects" else 0
-            found, counts = np.unique(categories, return_counts=True)
-            self.classes.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))

@@ -5,6 +5,7 @@ import re
 
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.storage.local import LocalStore
+from cocoshard.storage.read_only import HubFolder
 from cocoshard.storage.remote import RemoteStore
 from cocoshard.storage.s3 import S3Store
 from cocoshard.storage.store import Store
@@ -15,13 +16,21 @@ def protocol_of(location: PathLike) -> str:
     return match[1].lower() if match and match[1] not in ("file", "local") else "file"
 
 
+def is_hub_url(location: PathLike) -> bool:
+    return protocol_of(location) == "hf" and not os.fspath(location).startswith("hf://buckets/")
+
+
 def open_store(location: PathLike, storage_options: StorageOptions = None) -> Store:
     url = os.fspath(location)
     protocol = protocol_of(url)
     if protocol == "file":
         return LocalStore(re.sub(r"^(file|local)://", "", url))
-    kind = S3Store if protocol in ("s3", "s3a") else RemoteStore
-    return kind(url, storage_options or {})
+    # The Hub's options have a key of their own, so that they can travel with another store's.
+    options = {key: value for key, value in (storage_options or {}).items() if key != "hf"}
+    if protocol == "hf":
+        options |= (storage_options or {}).get("hf") or {}
+    kind = S3Store if protocol in ("s3", "s3a") else HubFolder if is_hub_url(url) else RemoteStore
+    return kind(url, options)
 
 
 def open_parent(location: PathLike, storage_options: StorageOptions = None) -> tuple[Store, str]:

@@ -50,7 +50,7 @@ class Store(ABC):
     def walk(
         self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[str, Stat]]:
-        """The files under a folder, in the subfolders that `enter` accepts; none if it is absent."""
+        """The files under a folder, in the subfolders that `enter` accepts; none if absent."""
 
     @abstractmethod
     def stat(self, path: str) -> Stat | None:

@@ -1,0 +1,115 @@
+"""`cocoshard verify`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from cocoshard.base.errors import UsageError
+from cocoshard.base.options import Exif, PathLike, SourceOptions, SplitPaths, StorageOptions
+from cocoshard.base.progress import progress, silenced
+from cocoshard.commands.opening import open_dataset
+from cocoshard.exporting.comparison import differences
+from cocoshard.join.source import read_source
+from cocoshard.output.integrity import file_faults
+from cocoshard.output.reading import Dataset
+from cocoshard.source.listing import Listing, list_source
+
+_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """What `verify` found. It is true exactly when `ok` is.
+
+    Attributes:
+        ok: Whether there is no difference.
+        files: The number of files that the manifest lists.
+        rows: The number of rows in each split.
+        difference_count: The number of damaged files, and of differences from the source.
+        differences: The first twenty of them.
+
+    Example:
+        >>> assert cocoshard.verify("out", against="my-coco").ok
+    """
+
+    ok: bool
+    files: int
+    rows: dict[str, int]
+    difference_count: int
+    differences: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    dataset: PathLike,
+    *,
+    against: PathLike | None = None,
+    annotations: SplitPaths = None,
+    images: SplitPaths = None,
+    metadata: PathLike | None = None,
+    metadata_key: str | None = None,
+    only_listed: bool = False,
+    exif: Exif = "auto",
+    strict: bool = False,
+    storage_options: StorageOptions = None,
+    quiet: bool = False,
+) -> VerifyResult:
+    """Check that every file of a dataset is present and whole, and that it equals its source.
+
+    Args:
+        dataset: A folder, an fsspec URL, or a dataset on the Hub.
+        against: The source to compare every record and image with. The source options are as
+            for `build`; the dataset remembers those that named files inside the source.
+        strict: Count the records that the build left out, and reported, as differences.
+
+    Example:
+        >>> cocoshard.verify("out", against="my-coco").differences
+        ()
+    """
+    options = SourceOptions.parse(annotations, images, metadata, metadata_key, only_listed, exif)
+    if against is None and options != SourceOptions():
+        raise UsageError("The source options are for --against SOURCE. Name the source.")
+    opened = open_dataset(dataset, storage_options)
+    with silenced(quiet):
+        faults = list(file_faults(opened))
+        found: Iterator[str] = iter(())
+        if against is not None:
+            listing = _as_built(list_source(against, options, storage_options), opened)
+            found = _compared(opened, listing, strict, is_damaged=bool(faults))
+        first = [*faults, *islice(found, _SHOWN)]
+        count = len(first) + sum(1 for _ in found)
+    manifest = opened.manifest
+    return VerifyResult(
+        not count, len(list(manifest.files())), manifest.rows(), count, tuple(first[:_SHOWN])
+    )
+
+
+def _compared(dataset: Dataset, listing: Listing, strict: bool, is_damaged: bool) -> Iterator[str]:
+    source = read_source(listing)
+    with progress("Comparing", sum(dataset.manifest.rows().values())) as advance:
+        try:
+            yield from differences(dataset, source, strict, advance)
+        except Exception:
+            # Damaged files can hold anything, and are reported already.
+            if not is_damaged:
+                raise
+
+
+def _as_built(listing: Listing, dataset: Dataset) -> Listing:
+    """Fill in the options that the build had and this call lacks, where their files are here."""
+    built, tree = dataset.manifest.origin.options, listing.tree
+    if not listing.annotations and all(item.path in tree.files for item in built.annotations):
+        listing.annotations = list(built.annotations)
+    if not listing.images and all(tree.has_folder(item.path) for item in built.images):
+        listing.images = list(built.images)
+    if listing.metadata is None and built.metadata in tree.files:
+        listing.metadata = built.metadata
+    given = listing.options
+    listing.options = replace(
+        given,
+        metadata_key=given.metadata_key or built.metadata_key,
+        only_listed=given.only_listed or built.only_listed,
+    )
+    return listing

@@ -1,0 +1,1 @@
+"""From a dataset back to COCO files, and comparing a dataset with its source."""

@@ -1,0 +1,99 @@
+"""An export's folder: nothing is written outside it, or over a file that no export wrote."""
+
+import os
+import posixpath
+from collections.abc import Iterable
+from contextlib import suppress
+
+from cocoshard.base.concurrency import for_each
+from cocoshard.base.errors import DatasetError
+from cocoshard.base.text import shown
+from cocoshard.base.values import dumps, loads
+from cocoshard.output.manifest import checksum
+from cocoshard.output.writers import measure
+from cocoshard.source.tree import path_parts
+from cocoshard.storage.faults import explained
+from cocoshard.storage.local import LocalStore
+from cocoshard.storage.store import Store
+
+RECEIPT = ".cocoshard-export.json"
+
+
+class Destination:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._existing = {path for path, _ in store.walk()}
+        # The checksums that exports have given each path. A file with another is someone's work.
+        self._receipt: dict[str, list[str]] = {}
+        with suppress(ValueError, TypeError):
+            self._receipt = dict(loads(store.read_if_present(RECEIPT) or b"{}"))
+        self._written: set[str] = set()
+        self._safe_folders: set[str] = set()
+
+    @property
+    def count(self) -> int:
+        return len(self._written)
+
+    def require_free(self, names: Iterable[str]) -> None:
+        """To fail before the long work, for files whose content is known only after it."""
+        for path in map(self._inside, names):
+            if path in self._existing:
+                self._is_there(path, None)
+
+    def write_all(self, files: Iterable[tuple[str, bytes]]) -> None:
+        needed = [
+            (path, data) for name, data in files if (path := self._claim(name, checksum(data)))
+        ]
+        for_each(lambda file: self.store.write(*file), needed, self.store.threads)
+
+    def put_all(self, local_paths: dict[str, str]) -> None:
+        """Move finished local files in, after the receipt that owns up to them."""
+        needed = {}
+        for name, local_path in local_paths.items():
+            with open(local_path, "rb") as file:
+                needed[local_path] = self._claim(name, measure(file)[1])
+        self.save_receipt()
+        for local_path, path in needed.items():
+            if path:
+                self.store.put(local_path, path)
+
+    def save_receipt(self) -> None:
+        if self._written:
+            self.store.write(RECEIPT, dumps(self._receipt).encode())
+
+    def _claim(self, name: str, content: str) -> str | None:
+        """The path to write, or None if the content is there already."""
+        path = self._inside(name)
+        if path in self._written or (path in self._existing and self._is_there(path, content)):
+            self._written.add(path)
+            return None
+        self._written.add(path)
+        self._receipt[path] = [*self._receipt.get(path, ())[-3:], content]
+        return path
+
+    def _is_there(self, path: str, content: str | None) -> bool:
+        with explained("read", self.store.locate(path)), self.store.open(path) as file:
+            _, found = measure(file)
+        if found != content and found not in self._receipt.get(path, ()):
+            raise DatasetError(
+                f"{self.store.locate(path)} exists, and is not as an export left it. "
+                "Move it, or export to an empty folder."
+            )
+        return found == content
+
+    def _inside(self, name: str) -> str:
+        """A dataset may come from anywhere, so its paths are not trusted."""
+        parts = path_parts(name.replace(":", "_") if os.name == "nt" else name)
+        path = "/".join(parts)
+        if not parts or "\0" in path or path == RECEIPT:
+            raise DatasetError(f"The dataset names a file {shown(name)}, which cannot be written.")
+        folder = posixpath.dirname(path)
+        if isinstance(self.store, LocalStore) and folder not in self._safe_folders:
+            root = os.path.join(os.path.realpath(self.store.url), "")
+            if not os.path.join(os.path.realpath(self.store.locate(folder)), "").startswith(root):
+                raise DatasetError(
+                    f"{self.store.locate(folder)} is a link that leads out of {self.store.url}. "
+                    "Export to an empty folder."
+                )
+            self._safe_folders.add(folder)
+        return path
