@@ -17,7 +17,9 @@ def thumbnail(data: bytes, size: tuple[int, int], most_pixels: int) -> Image.Ima
     try:
         if (image := _decoded(data, most_pixels, size)) is None:
             return None
-        return _in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        small = _in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        small.info = {}  # Or the file's comment would be saved with it.
+        return small
     except Exception:  # Pillow's readers raise all sorts of errors on damaged files.
         return None
 

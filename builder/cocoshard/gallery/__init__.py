@@ -1,0 +1,1 @@
+"""The preview: which rows it shows, what it counts, and its page."""

@@ -1,0 +1,134 @@
+"""A built dataset's preview, from a few of its row groups."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from cocoshard.base.progress import progress
+from cocoshard.base.values import is_int_text
+from cocoshard.coco.restore import rows_of
+from cocoshard.drawing.legend import Legend
+from cocoshard.gallery.choice import choose, in_turns, spread
+from cocoshard.gallery.contents import Contents, Shown
+from cocoshard.gallery.scan import COLUMNS, Candidate, ImageKey, Scan, problems_by_image
+from cocoshard.output.groups import Groups, open_groups
+from cocoshard.output.manifest import Shard
+from cocoshard.output.reading import Dataset
+
+# A row group is some 24 MB, so fetching one is worth several pictures.
+_PICTURES_PER_GROUP = 10
+
+
+class _Group(NamedTuple):
+    split: str
+    shard: int
+    number: int
+
+
+def of_dataset(dataset: Dataset, limit: int) -> Contents:
+    manifest, problems = dataset.manifest, [problem for problem, _ in dataset.problems()]
+    doubtful = problems_by_image(problems)
+    scan = Scan([file.split for file in manifest.origin.files])
+    reader = _Reader(dataset, scan)
+    columns = [name for name in COLUMNS if name in manifest.features]
+    groups = reader.pick(doubtful, limit)
+    with progress("Reading", len(groups), "row group") as advance:
+        for group in groups:
+            table = reader.read(group, columns)
+            scan.add(group.split, table, group, range(len(table)))
+            advance(1)
+    chosen = choose(scan.candidates, doubtful, limit)
+    return Contents(
+        location=dataset.store.url,
+        is_dataset=True,
+        legend=Legend.of(manifest.class_names, dataset.tables()),
+        rows=manifest.rows(),
+        classes={split: _classes(shards) for split, shards in manifest.splits().items()},
+        problems=problems,
+        scan=scan,
+        count=len(chosen),
+        shown=reader.rows(chosen),
+    )
+
+
+def _classes(shards: Sequence[Shard]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for shard in shards:
+        total.update(shard.classes)
+    return total
+
+
+class _Reader:
+    def __init__(self, dataset: Dataset, scan: Scan) -> None:
+        self._dataset, self._scan, self._splits = dataset, scan, dataset.splits()
+        self._groups, self._ids = cache(self._open), cache(self._read_ids)
+
+    def read(self, group: _Group, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._groups(group.split, group.shard).read(group.number, columns)
+
+    def pick(self, doubtful: Iterable[ImageKey], limit: int) -> list[_Group]:
+        """Some groups that hold doubtful rows, and others from all over each split."""
+        budget = -(-limit // _PICTURES_PER_GROUP)
+        picked: set[_Group] = set()
+        for key in islice(doubtful, -(-limit // 2)):
+            if len(picked) < -(-budget // 2):
+                picked.update(islice(self._holding(key), 1))
+        rows = sum(map(self._size, picked))
+        for turn, group in enumerate(in_turns(map(self._all_over, self._splits))):
+            if len(picked) >= budget and rows >= limit and turn >= min(len(self._splits), limit):
+                break
+            rows += 0 if group in picked else self._size(group)
+            picked.add(group)
+        order = list(self._splits)
+        return sorted(picked, key=lambda group: (order.index(group.split), group))
+
+    def rows(self, chosen: Sequence[Candidate]) -> Iterator[Shown]:
+        for group, candidates in groupby(chosen, lambda candidate: candidate.group):
+            assert isinstance(group, _Group)
+            table = self.read(group).take([candidate.place for candidate in candidates])
+            for batch in table.to_batches():
+                yield from (Shown(group.split, row) for row in rows_of(batch))
+
+    def _open(self, split: str, shard: int) -> Groups:
+        return open_groups(self._dataset, self._splits[split][shard])
+
+    def _size(self, group: _Group) -> int:
+        return self._groups(group.split, group.shard).sizes[group.number]
+
+    def _all_over(self, split: str) -> Iterator[_Group]:
+        def within(shard: int) -> Iterator[_Group]:
+            for number in spread(range(len(self._groups(split, shard).sizes))):
+                yield _Group(split, shard, number)
+
+        # Not `in_turns`, which would open every shard before giving the first group.
+        shards = list(map(within, spread(range(len(self._splits[split])))))
+        while shards:
+            for groups in list(shards):
+                if (group := next(groups, None)) is None:
+                    shards.remove(groups)
+                else:
+                    yield group
+
+    def _read_ids(self, group: _Group) -> dict[ImageKey, Any]:
+        table = self.read(group, ["image_id", "extra"])
+        pairs = zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), strict=True)
+        return {self._scan.key_of(group.split, own, extra): own for own, extra in pairs}
+
+    def _holding(self, key: ImageKey) -> Iterator[_Group]:
+        """A problem names the source's split, and the row may have been dealt to any."""
+        for split in sorted(self._splits, key=lambda name: name != key[0]):
+            first_ids: list[Any] = [shard.first_id for shard in self._splits[split]]
+            is_number = type(first_ids[0]) is int
+            if is_number and not is_int_text(key[1]):
+                return
+            image_id = int(key[1]) if is_number else key[1]
+            shard = max(0, bisect_right(first_ids, image_id) - 1)
+            groups = [_Group(split, shard, n) for n in range(len(self._groups(split, shard).sizes))]
+            after = bisect_right(groups, image_id, key=lambda g: min(self._ids(g).values()))
+            if after and key in self._ids(groups[after - 1]):
+                yield groups[after - 1]

@@ -1,0 +1,120 @@
+"""The ids that a source's files have for a dataset's images and classes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.progress import progress
+from cocoshard.base.values import id_text, is_int_text, loads
+from cocoshard.coco.labels import declared_categories, name_of, placeholder
+from cocoshard.coco.restore import home_split
+from cocoshard.coco.schema import Kind
+from cocoshard.output.groups import open_groups
+from cocoshard.output.manifest import CocoFile, Shard
+from cocoshard.output.reading import Dataset
+from cocoshard.training.values import id_number
+
+_COLUMNS = ("image_id", "extra", "objects.category", "objects.category_id")
+
+
+class SourceImage(NamedTuple):
+    split: str
+    # With the type that it has in the first of `files`.
+    id: Any
+    # Those that list it, with the ones that hold objects first.
+    files: tuple[CocoFile, ...]
+
+
+class SourceIds:
+    def __init__(self, dataset: Dataset, split: str | None) -> None:
+        self.class_names = dataset.manifest.class_names
+        self._files = dataset.manifest.origin.files
+        self._source_splits = list(dict.fromkeys(file.split for file in self._files))
+        self._tables = dataset.tables()
+        self._images: dict[int, list[SourceImage]] = defaultdict(list)
+        # By source split: how many objects have each class index and `category_id`.
+        self._uses: dict[str, Counter[tuple[int, Any]]] = defaultdict(Counter)
+        self._category_ids: dict[tuple[CocoFile, ...], list[Any]] = {}
+        shards = [shard for shards in dataset.splits(split).values() for shard in shards]
+        found = map_ahead(partial(_id_columns, dataset), shards, dataset.store.threads)
+        with progress("Reading ids", sum(shard.rows for shard in shards)) as advance:
+            for shard, rows in zip(shards, found, strict=True):
+                for row in rows:
+                    self._add(shard.split, *row)
+                advance(shard.rows)
+
+    def images(self, image_id: int | str) -> list[SourceImage]:
+        """More than one where splits were numbered apart."""
+        return self._images.get(id_number(image_id), [])
+
+    def category_ids(self, image: SourceImage) -> list[Any]:
+        """By class index."""
+        if image.files not in self._category_ids:
+            self._category_ids[image.files] = self._number_classes(image.files)
+        return self._category_ids[image.files]
+
+    def _add(self, split: str, image_id: Any, extra_text: str | None, uses: Any) -> None:
+        extra = loads(extra_text) if extra_text else {}
+        source_split = extra.get("source_split") or home_split(split, self._source_splits)
+        patches = extra.get("image", {})
+        listing = (f for f in self._files if f.split == source_split)
+        files = tuple(sorted((f for f in listing if not patches or f.role in patches), key=_rank))
+        own_id = patches.get(files[0].role, {}).get("set", {}).get("id")
+        image = SourceImage(split, image_id if own_id is None else own_id, files)
+        self._images[id_number(image_id)].append(image)
+        self._uses[source_split].update(uses)
+
+    def _number_classes(self, files: Sequence[CocoFile]) -> list[Any]:
+        """No two classes get one id, or one's predictions would be scored as the other's."""
+        uses = self._uses[files[0].split]
+        undeclared = (
+            (self.class_names[label], own)
+            for label, own in uses
+            if own is not None and self.class_names[label] == placeholder(id_text(own))
+        )
+        offers = [pair for file in files for pair in self._declared(file, uses)]
+        offers += undeclared
+        # A class that these files lack takes its id from the others, if that is free here.
+        others = sorted(self._files, key=lambda file: (file.split != files[0].split, _rank(file)))
+        offers += [pair for file in others for pair in self._declared(file, uses)]
+        ids: dict[str, Any] = {}
+        owners: dict[str, str] = {}
+        for name, own in offers:
+            if owners.setdefault(id_text(own), name) == name:
+                ids.setdefault(name, own)
+        spare = 1 + max((int(text) for text in owners if is_int_text(text)), default=0)
+        kind = str if offers and type(offers[0][1]) is str else int
+        return [ids.get(name, kind(spare + label)) for label, name in enumerate(self.class_names)]
+
+    def _declared(self, file: CocoFile, uses: Counter[tuple[int, Any]]) -> list[tuple[str, Any]]:
+        """Most used first: Roboflow declares an unused parent that may share a class's name."""
+        counts = {(self.class_names[label], id_text(own)): n for (label, own), n in uses.items()}
+        tables = self._tables.get(file.path, {})
+        # The keys of a JSON object are text, whatever the annotations have.
+        keyed = type(tables.get("categories")) is dict and "id" not in tables["categories"]
+        used = {id_text(own): own for _, own in uses} if keyed else {}
+        pairs: dict[str, tuple[str, Any]] = {}
+        for text, category in declared_categories(tables):
+            pairs.setdefault(text, (name_of(text, category), used.get(text, category["id"])))
+        order = sorted(pairs, key=lambda text: -counts.get((pairs[text][0], text), 0))
+        return [pairs[text] for text in order]
+
+
+def _rank(file: CocoFile) -> int:
+    return 2 if file.task in ("captions", "image_info") else int(Kind.PANOPTIC in file.usual_for)
+
+
+def _id_columns(dataset: Dataset, shard: Shard) -> list[tuple[Any, str | None, Any]]:
+    groups = open_groups(dataset, shard)
+    return [row for n in range(len(groups.sizes)) for row in _rows(groups.read(n, _COLUMNS))]
+
+
+def _rows(table: pa.Table) -> Iterator[tuple[Any, str | None, Any]]:
+    objects = table["objects"].combine_chunks()
+    labels, ids = objects.field("category").to_pylist(), objects.field("category_id").to_pylist()
+    uses = (list(zip(*pair, strict=True)) for pair in zip(labels, ids, strict=True))
+    return zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), uses, strict=True)
