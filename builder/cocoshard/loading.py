@@ -1,12 +1,19 @@
 """Stand-ins for the two `datasets` calls that cannot take a COCO folder or an S3 prefix."""
 
+import inspect
+from dataclasses import replace
 from typing import Any
 
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.builder import CocoBuilder
-from cocoshard.commands.opening import find_dataset
-from cocoshard.stock import load_built
+from cocoshard.commands.opening import find_dataset, open_hub
+from cocoshard.hub.address import find_address
+from cocoshard.output.commits import read_latest
+from cocoshard.output.reading import Dataset
+from cocoshard.stock import load_built, load_foreign
+
+_SOURCE_OPTIONS = inspect.signature(CocoBuilder).parameters.keys()
 
 
 def load_dataset_builder(path: PathLike, **options: Any) -> CocoBuilder:
@@ -29,16 +36,30 @@ def load_dataset(
     """Open a COCO source or a built dataset, as it is now and never from a stale cache.
 
     Args:
-        path: A folder, an archive, an fsspec URL such as `s3://`, or a dataset on the Hub.
+        path: A folder, an archive, an fsspec URL such as `s3://`, or a dataset on the Hub. One
+            there that cocoshard did not build goes to `datasets.load_dataset`.
         split: As for `datasets.load_dataset`; all splits by default.
         streaming: Read rows as they are asked for, and cache nothing.
         storage_options: Passed to fsspec.
-        options: `cache_dir`; and for a source, the options of `CocoBuilder`.
+        options: `cache_dir`; for the Hub, `revision` and `token`; and for a source, the options
+            of `CocoBuilder`.
 
     Example:
         >>> cocoshard.load_dataset("s3://bucket/coco", split="train")[0]["image"]
     """
-    if dataset := find_dataset(path, storage_options):
+    if address := find_address(path):
+        if revision := options.pop("revision", None):
+            address = replace(address, revision=revision)
+        if token := options.pop("token", None):
+            storage_options = {**(storage_options or {}), "hf": {"token": token}}
+        hub = open_hub(address, storage_options)
+        manifest = read_latest(hub)
+        if manifest is None and not options.keys() & _SOURCE_OPTIONS:
+            return load_foreign(hub, split, streaming, **options)
+        path, dataset = address.url, Dataset(hub, manifest) if manifest else None
+    else:
+        dataset = find_dataset(path, storage_options)
+    if dataset:
         if unusable := sorted(options.keys() - {"cache_dir"}):
             raise UsageError(
                 f"{path} is a built dataset, and {', '.join(unusable)} is for sources."

@@ -7,6 +7,7 @@ import datasets
 
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import StorageOptions
+from cocoshard.hub.snapshot import Snapshot
 from cocoshard.output.reading import Dataset
 
 
@@ -20,6 +21,8 @@ def load_built(
         name: [glob.escape(store.locate(shard.files[form].path)) for shard in shards]
         for name, shards in manifest.splits().items()
     }
+    if isinstance(store, Snapshot):
+        storage, more = None, {**more, "token": store.repo.token}
     try:
         return datasets.load_dataset(
             form,
@@ -28,10 +31,22 @@ def load_built(
             split=split,
             streaming=streaming,
             # A copy, because `datasets` adds a key to it that s3fs then refuses.
-            storage_options=dict(storage or {}),
+            storage_options={k: v for k, v in (storage or {}).items() if k != "hf"},
             **more,
         )
     except FileNotFoundError as error:
         raise DatasetError(
             f"{store.url} is unfinished or has lost a file ({error}). Run its build again."
         ) from None
+
+
+def load_foreign(hub: Snapshot, split: Any, streaming: bool, **more: Any) -> Any:
+    """A dataset on the Hub that cocoshard did not build."""
+    return datasets.load_dataset(
+        hub.repo.address.repo_id,
+        revision=hub.repo.address.revision,
+        token=hub.repo.token,
+        split=split,
+        streaming=streaming,
+        **more,
+    )

@@ -8,7 +8,7 @@ import click
 from cocoshard.base.errors import CocoshardError, UsageError
 from cocoshard.base.startup import hide_pandas, prepare_process
 from cocoshard.base.version import VERSION
-from cocoshard.cli import convert
+from cocoshard.cli import convert, hub, parquet, preview
 from cocoshard.cli.printing import printable
 
 
@@ -47,6 +47,10 @@ for _command in (
     convert.verify,
     convert.export,
     convert.write_state,
+    hub.push,
+    preview.preview,
+    parquet.repair,
+    parquet.master,
     convert.sample,
 ):
     program.add_command(_command)

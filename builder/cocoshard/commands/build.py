@@ -1,6 +1,7 @@
 """`cocoshard build`."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from cocoshard.base.options import (
@@ -21,8 +22,7 @@ from cocoshard.output.manifest import Format
 from cocoshard.shards.cluster import connected
 from cocoshard.shards.pipeline import Outcome, Settings, run_build
 from cocoshard.source.listing import list_source
-from cocoshard.storage.places import open_store
-from cocoshard.storage.store import Store
+from cocoshard.storage.places import is_hub_url, open_store
 
 _FORMATS: dict[str, tuple[Format, ...]] = {
     "parquet": ("parquet",),
@@ -88,7 +88,7 @@ def build(
 
     Args:
         source: A folder, archive or JSON file; local, `s3://`, another fsspec URL or http(s).
-        output: A folder, an fsspec URL, or `hf://datasets/ORG/NAME`.
+        output: A folder, an fsspec URL, or `hf://datasets/ORG/NAME` to build and push.
         format: Parquet, Arrow for `load_from_disk`, or both. A format once written is kept up.
         max_shard_size: Such as "500MB", the default. A rebuild keeps the last one given.
         workers: How many cores to use; all by default.
@@ -118,22 +118,28 @@ def build(
         settings = Settings(
             _FORMATS[format], worker_count(workers), limit, splitting, strict, cluster
         )
-        store = open_store(output, storage_options)
-        outcome = run_build(lambda: list_source(source, options, storage_options), store, settings)
-    return _result(store, outcome)
+        listing = partial(list_source, source, options, storage_options)
+        if is_hub_url(output):
+            from cocoshard.commands.hub_build import build_on_hub
+
+            url, outcome = build_on_hub(listing, output, storage_options, settings, quiet=quiet)
+        else:
+            store = open_store(output, storage_options)
+            url, outcome = store.url, run_build(listing, store, settings)
+    return _result(url, outcome)
 
 
-def _result(store: Store, outcome: Outcome) -> BuildResult:
+def _result(url: str, outcome: Outcome) -> BuildResult:
     manifest = outcome.manifest
     shards = [shard for shard in manifest.shards if shard.rows]
     return BuildResult(
-        output=store.url,
+        output=url,
         rows=manifest.rows(),
         objects=sum(shard.objects for shard in shards),
         shards_written=outcome.shards_written,
         shards_reused=len(shards) - outcome.shards_written,
         size=sum(file.size for shard in shards for file in shard.files.values()),
         problems=count_by_code(outcome.problems),
-        problems_file=store.locate(manifest.attachments["problems"].path),
+        problems_file=f"{url.rstrip('/')}/{manifest.attachments['problems'].path}",
         details=tuple(outcome.problems),
     )

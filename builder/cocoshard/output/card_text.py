@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from cocoshard.base.text import counted, human_size
 from cocoshard.base.values import Record
@@ -63,49 +64,90 @@ def suggested_yaml(manifest: Manifest) -> Record:
     }
 
 
-def body(manifest: Manifest, location: str) -> str:
-    origin, rows = manifest.origin, manifest.rows()
-    objects = sum(shard.objects for shard in manifest.shards)
-    sections = [
-        f"# {escape(origin.info.get('description', '')[:100]) or 'COCO dataset'}",
-        f"{counted(sum(rows.values()), 'image')} with {counted(objects, 'object')} of "
-        f"{counted(len(manifest.class_names), 'class')}, converted from COCO JSON by cocoshard.",
-    ]
+def body(manifest: Manifest, location: str, with_title: bool) -> str:
+    sections = [f"# {_title(manifest)}"] * with_title + [_summary(manifest)]
     if sheet := manifest.attachments.get("contact-sheet"):
-        sections.append(f"![Some of the images with their annotations]({sheet.path})")
+        sections.append(f"![Some of the images with their annotations]({quote(sheet.path)})")
     sections += ["## Loading", _loading(manifest, location), "## Splits", _splits(manifest)]
     sections += [
         "## Columns",
         "A row is one image. `objects` holds equally long lists, with an item for each object. "
         "Boxes are `[x, y, width, height]` in pixels, from the top left corner.",
-        _table(["Column", "Type", "Meaning"], _columns(manifest)),
+        _table(["Column", "Type", "Meaning"], _columns(manifest), text_columns=3),
     ]
     if manifest.class_names:
         sections += ["## Classes", _classes(manifest)]
-    if origin.info:
-        facts = (f"- {escape(key)}: {escape(value)}" for key, value in origin.info.items())
-        sections += ["## The source's `info`", "\n".join(facts)]
-    licences = ["- " + " ".join(map(escape, filter(None, pair))) for pair in origin.licenses]
-    named = "The source names these:\n\n" + "\n".join(licences)
-    sections += ["## Licences", named if licences else "The source names no licence."]
-    return "\n\n".join(sections)
+    if info := manifest.origin.info:
+        facts = (f"- {escape(key)}: {escape(value)}" for key, value in info.items())
+        sections += ["## Source", "From the COCO file's `info`:", "\n".join(facts)]
+    return "\n\n".join([*sections, "## Licences", _licences(manifest)])
 
 
 def escape(text: str) -> str:
     """Users' text as Markdown that shows it, and means nothing."""
     plain = "".join(c if c.isprintable() else " " for c in text).strip()
     plain = plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"([\\`*_\[\]|#!~$]|^[-+=])", r"\\\1", plain)
+    # Not doubled, because two backslashes and a bracket open a formula on the Hub.
+    plain = plain.replace("\\", "\0")
+    # An underscore inside a word means nothing, and escaping it would break a URL.
+    plain = re.sub(r"([`*\[\]|#!~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=])", r"\\\1", plain)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", plain).replace("\0", "&#92;")
+
+
+def _name(name: str) -> str:
+    return f"`{name}`" if re.fullmatch(r"[\w.]+", name) else escape(name)
+
+
+def _title(manifest: Manifest) -> str:
+    """The source's description, where that is a name and not a sentence or a tool's signature."""
+    text = manifest.origin.info.get("description", "")
+    is_name = len(text) <= 60 and not re.search(r"\.$|^exported ", text, re.IGNORECASE)
+    return (is_name and escape(text)) or "Images with COCO annotations"
+
+
+def _summary(manifest: Manifest) -> str:
+    features, objects = manifest.features, sum(shard.objects for shard in manifest.shards)
+    fields = features["objects"]["feature"]
+    kinds = {
+        "boxes": objects,
+        "instance masks": "segmentation" in fields,
+        "keypoints": "keypoints" in fields,
+        "panoptic masks": "segments" in features,
+        "captions": "captions" in features,
+    }
+    text = counted(sum(manifest.rows().values()), "image")
+    if objects:
+        text += f" with {counted(objects, 'object')}"
+    if used := set().union(*manifest.class_counts().values()):
+        text += f" in {counted(len(used), 'class')}"
+    if present := [kind for kind, has in kinds.items() if has]:
+        *most, last = present
+        text += f", annotated with {', '.join(most)}{' and ' * bool(most)}{last}"
+    return f"{text}. Converted from COCO JSON by cocoshard."
 
 
 def _loading(manifest: Manifest, location: str) -> str:
+    lines = [
+        "from datasets import load_dataset",
+        "",
+        f'dataset = load_dataset("{location}", split="{next(iter(manifest.splits()))}")',
+        "row = dataset[0]",
+        'image = row["image"]  # a PIL image',
+    ]
+    if any(shard.objects for shard in manifest.shards):
+        lines += [
+            "",
+            'names = dataset.features.flatten()["objects.category"].feature.names',
+            'for label, box in zip(row["objects"]["category"], row["objects"]["bbox"]):',
+            "    print(names[label], box)",
+        ]
+    elif "captions" in manifest.features:
+        lines.append('print(row["captions"])')
     return (
-        "```python\nfrom datasets import load_dataset\n\n"
-        f'dataset = load_dataset("{location}")\n'
-        f'row = dataset["{next(iter(manifest.splits()))}"][0]\n'
-        'row["image"], row["objects"]["bbox"], row["objects"]["category"]\n```\n\n'
-        "Loading needs only `datasets` 3.6 or later, with Pillow. "
-        f"`cocoshard export {location} DEST` writes the COCO files again."
+        "```python\n" + "\n".join(lines) + "\n```\n\n"
+        "This needs only `datasets` 3.6 or later, with Pillow. Pass `streaming=True` to iterate "
+        f"over the rows without fetching them all first. `cocoshard export {location} DEST` "
+        "writes the COCO files again."
     )
 
 
@@ -119,7 +161,24 @@ def _splits(manifest: Manifest) -> str:
         ]
         for split, shards in manifest.splits().items()
     ]
-    return _table(["Split", "Images", "Objects", "Size"], lines)
+    table = _table(["Split", "Images", "Objects", "Size"], lines, text_columns=1)
+    how = manifest.splitting
+    if how.column:
+        return f"{table}\n\nThe column {_name(how.column)} chose each image's split."
+    if not how.ratios:
+        return table
+    shares = ", ".join(f"{escape(split)} {share * 100:.3g}%" for split, share in how.ratios)
+    groups = f" Images with the same {_name(how.group_by)} share a split." if how.group_by else ""
+    return f"{table}\n\ncocoshard divided images by ratio ({shares}; seed {how.seed}).{groups}"
+
+
+def _licences(manifest: Manifest) -> str:
+    origin = manifest.origin
+    if not origin.licenses:
+        return "The COCO files name no licence."
+    lines = ("- " + ": ".join(map(escape, filter(None, pair))) for pair in origin.licenses)
+    each = " An image's `license` is the id of its own." * ("license" in origin.image_keys)
+    return f"The COCO files list these.{each}\n\n" + "\n".join(lines)
 
 
 def _columns(manifest: Manifest) -> Iterable[list[str]]:
@@ -127,11 +186,11 @@ def _columns(manifest: Manifest) -> Iterable[list[str]]:
         if name == "objects":
             for key, item in feature["feature"].items():
                 meaning = _MEANINGS.get(f"objects.{key}", "From the annotation")
-                yield [escape(f"objects.{key}"), _type_name(item), meaning]
+                yield [_name(f"objects.{key}"), _type_name(item), meaning]
         else:
             is_image_key = name in manifest.origin.image_keys
             where = "From the image's record" if is_image_key else "From the metadata table"
-            yield [escape(name), _type_name(feature), _MEANINGS.get(name, where)]
+            yield [_name(name), _type_name(feature), _MEANINGS.get(name, where)]
 
 
 def _type_name(feature: Any) -> str:
@@ -151,14 +210,13 @@ def _classes(manifest: Manifest) -> str:
         for index, name in enumerate(names)
         if name in shown
     ]
-    table = _table(["Index", "Class", *map(escape, counts)], lines)
-    note = f"\n\nThese are the {len(shown)} commonest of {len(names):,}." * (
-        len(shown) < len(names)
-    )
-    return table + note
+    table = _table(["Index", "Class", *map(escape, counts)], lines, text_columns=2)
+    counted_as = "Objects and panoptic segments" if "segments" in manifest.features else "Objects"
+    is_cut = len(shown) < len(names)
+    which = f"the {len(shown)} commonest of {len(names):,} classes" if is_cut else "each class"
+    return f"{counted_as} in each split, for {which}:\n\n{table}"
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(
-        f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *lines]
-    )
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int) -> str:
+    rule = ["---:" if number >= text_columns else "---" for number in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])

@@ -1,6 +1,6 @@
 """A Hub repo as a store: each write would be a commit that readers see, so none is allowed."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cocoshard.base.errors import UsageError
 from cocoshard.storage.remote import RemoteStore
@@ -20,3 +20,11 @@ class ReadOnly:
 
 class HubFolder(ReadOnly, RemoteStore):
     """Any folder of any repo, such as one that holds a COCO source."""
+
+    def _find(self, full: str) -> dict[str, Any]:
+        try:
+            return super()._find(full)
+        except OSError as error:
+            if type(error).__name__ == "EntryNotFoundError":  # From clients before 1.0.
+                return {}
+            raise

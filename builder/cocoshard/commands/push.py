@@ -1,0 +1,89 @@
+"""`cocoshard push`."""
+
+from dataclasses import dataclass
+
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.progress import silenced
+from cocoshard.commands.opening import open_dataset
+from cocoshard.hub.address import destination, token_in
+from cocoshard.hub.plan import is_shard
+from cocoshard.hub.pushing import create_repo, find_repo, push_dataset, require_pushable
+from cocoshard.hub.repo import Repo
+
+
+@dataclass(frozen=True)
+class PushResult:
+    """What `push` did.
+
+    Attributes:
+        repo: ORG/NAME, as `datasets.load_dataset` takes it.
+        url: The repo's web page.
+        commit: The commit that holds the dataset. Pass it as `revision` to pin this version.
+        changed: False if the repo was up to date, so that no commit was made.
+        private: Whether the repo is private.
+        rows: The number of rows in each split.
+        shards_uploaded: Shards that this push added to the repo.
+        shards_reused: Shards that the repo had already.
+        shards_removed: Shards of earlier pushes that this one deleted.
+        foreign_shards: Others' Parquet files in `data/`. They stay, and a glob finds them too.
+
+    Example:
+        >>> cocoshard.push("out", "my-org/my-coco").shards_uploaded
+        3
+    """
+
+    repo: str
+    url: str
+    commit: str
+    changed: bool
+    private: bool
+    rows: dict[str, int]
+    shards_uploaded: int
+    shards_reused: int
+    shards_removed: int
+    foreign_shards: tuple[str, ...]
+
+
+def push(
+    dataset: PathLike,
+    repo: str,
+    *,
+    public: bool = False,
+    storage_options: StorageOptions = None,
+    quiet: bool = False,
+) -> PushResult:
+    """Publish a built dataset on the Hugging Face Hub, uploading only what the repo lacks.
+
+    The token is that of `huggingface_hub`: HF_TOKEN, or the saved login.
+
+    Args:
+        dataset: A folder or an fsspec URL.
+        repo: `ORG/NAME`, or `ORG/NAME@BRANCH` for a branch that exists.
+        public: Make a new repo public. A repo that exists keeps its visibility.
+        storage_options: Passed to fsspec. `{"hf": {"token": ...}}` gives the Hub another token.
+        quiet: Show no progress bars.
+
+    Example:
+        >>> cocoshard.push("s3://bucket/coco", "my-org/my-coco")
+        >>> datasets.load_dataset("my-org/my-coco")
+    """
+    remote = Repo(destination(repo), token_in(storage_options))
+    with silenced(quiet):
+        built = open_dataset(dataset, storage_options)
+        require_pushable(built)
+        hub = find_repo(remote) or create_repo(remote, public)
+        pushed = push_dataset(built, hub, quiet)
+    plan = pushed.plan
+    uploaded = sum(is_shard(file.path) for file in plan.additions)
+    return PushResult(
+        repo=remote.address.repo_id,
+        url=remote.page,
+        commit=pushed.commit,
+        changed=pushed.changed,
+        private=hub.head.private,
+        rows=plan.manifest.rows(),
+        shards_uploaded=uploaded,
+        shards_reused=sum(map(len, plan.manifest.splits().values())) - uploaded,
+        shards_removed=sum(map(is_shard, plan.deletions)),
+        foreign_shards=tuple(plan.foreign_shards),
+    )

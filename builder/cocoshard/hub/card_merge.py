@@ -1,0 +1,120 @@
+"""The card to push: the Hub's, with what the user has changed in the local one since last time."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from cocoshard.base.errors import DatasetError
+from cocoshard.base.text import shown
+from cocoshard.base.values import digest
+from cocoshard.hub.snapshot import Snapshot
+from cocoshard.hub.text_merge import merge_text
+from cocoshard.output import paths
+from cocoshard.output.card import CONFIG_KEYS, Card, yaml_block
+from cocoshard.output.manifest import Manifest
+from cocoshard.output.reading import Dataset
+from cocoshard.output.state import json_file
+
+# The user's part of each folder's card when it was last pushed: the base of the next merge. One
+# for each folder, or a push from a second copy would seem to delete what the first had added.
+BASES = f"{paths.PRIVATE}/pushed-cards.json"
+_ABSENT: Any = object()
+
+
+class _ClashError(Exception):
+    pass
+
+
+def card_files(
+    dataset: Dataset, hub: Snapshot, previous: Manifest | None, manifest: Manifest
+) -> dict[str, bytes]:
+    """The card and its record, as they should be once `manifest` has replaced `previous`."""
+    store, fresh = dataset.store, Card.suggested(manifest)
+    found = store.read_if_present(paths.CARD)
+    local = Card.parse(found, store.locate(paths.CARD)).users_part() if found else fresh
+    remote = Card.parse(hub.read_if_present(paths.CARD), f"{hub.url}/{paths.CARD}")
+    bases, key = _read_bases(hub), digest(store.url)
+    wanted = {name: text for name, text in bases.items() if name != key}
+    base = Card.suggested(previous) if previous and remote.ours else Card()
+    # An untouched card may be that of a new build in the same folder, and so deletes nothing.
+    if local != fresh:
+        wanted[key] = local.render().decode()
+        if key in bases and remote.ours:
+            base = Card.parse(bases[key].encode(), hub.locate(BASES))
+    try:
+        merged = merge_cards(base, remote, local)
+    except _ClashError as clash:
+        raise DatasetError(
+            f"The cards of {hub.url} and {store.url} disagree: {clash}. Make the two agree, or "
+            "remove the key from the local one, and push again."
+        ) from None
+    _require_one_default(merged, hub)
+    files = {paths.CARD: merged.rewritten(manifest, hub.repo.address.repo_id).render()}
+    return files | ({BASES: json_file(wanted)} if wanted != bases else {})
+
+
+def merge_cards(base: Card, remote: Card, local: Card) -> Card:
+    sides, blocks = (base, remote.users_part(), local), {}
+    for key in dict.fromkeys([*remote.blocks, *local.blocks]):
+        was, theirs, ours = (card.blocks.get(key) for card in sides)
+        if ours in (was, theirs) or theirs == was:
+            block = theirs if ours in (was, theirs) else ours
+        else:
+            values = [_value(card, key) for card in sides]
+            value = _merge_values(key, *values)
+            if key in CONFIG_KEYS and value is not _ABSENT:
+                value = list(value.values())
+            kept = [b for b, v in zip((theirs, ours), values[1:], strict=True) if v == value]
+            block = kept[0] if kept else None if value is _ABSENT else yaml_block(key, value)
+        # An empty block holds the key's place in the card.
+        if block is not None or key in CONFIG_KEYS:
+            blocks[key] = block or ""
+    above = merge_text(base.above, remote.above, local.above)
+    return replace(
+        remote, blocks=blocks, above=above, below=merge_text(base.below, remote.below, local.below)
+    )
+
+
+def _value(card: Card, key: str) -> Any:
+    if key in CONFIG_KEYS:
+        return card.configs(key)
+    return card.value(key) if key in card.blocks else _ABSENT
+
+
+def _merge_values(key: str, was: Any, theirs: Any, ours: Any) -> Any:
+    if ours in (was, theirs):
+        return theirs
+    if theirs == was:
+        return ours
+    if theirs is _ABSENT or ours is _ABSENT:  # An edit outweighs a deletion.
+        return ours if theirs is _ABSENT else theirs
+    if type(theirs) is dict and type(ours) is dict:
+        sides = (was if type(was) is dict else {}, theirs, ours)
+        merged = {
+            name: _merge_values(f"{key}.{name}", *(side.get(name, _ABSENT) for side in sides))
+            for name in {**theirs, **ours}
+        }
+        return {name: value for name, value in merged.items() if value is not _ABSENT}
+    if type(theirs) is list or type(ours) is list:
+        was, theirs, ours = (side if type(side) is list else [side] for side in (was, theirs, ours))
+        added = [item for item in ours if item not in was and item not in theirs]
+        return [item for item in theirs if item in ours or item not in was] + added
+    raise _ClashError(f"{key} is {shown(theirs)} on the Hub and {shown(ours)} locally")
+
+
+def _read_bases(hub: Snapshot) -> dict[str, str]:
+    """Without them a merge keeps more than it needs to, and loses nothing."""
+    try:
+        bases = json.loads(hub.read_if_present(BASES) or "{}")
+        return {key: text for key, text in bases.items() if type(text) is str}
+    except (ValueError, AttributeError):
+        return {}
+
+
+def _require_one_default(card: Card, hub: Snapshot) -> None:
+    for name, config in card.configs("configs").items():
+        if name != "default" and config.get("default"):
+            raise DatasetError(
+                f"The card for {hub.url} makes {shown(name)} the default config, and `datasets` "
+                "refuses a repo with two. Remove its `default: true`, or push to another repo."
+            )
