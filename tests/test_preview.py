@@ -26,6 +26,7 @@ from cocoshard.gallery import of_source
 from cocoshard.join import batches
 from cocoshard.output import writers
 from cocoshard.storage.local import LocalStore
+from support.hub import hub_client, hub_server
 from support.sources import (
     CORPUS,
     annotation,
@@ -90,6 +91,13 @@ def test_a_dataset_and_a_page_on_s3(shared_sample, bucket):
     cocoshard.build(shared_sample, f"{url}/coco", **options)
     result = cocoshard.preview(f"{url}/coco", f"{url}/page.html", limit=5, **options)
     assert result.pictures == bucket.fs.cat(f"{bucket.name}/page.html").count(b"image/jpeg") == 5
+
+
+def test_a_dataset_on_the_hub(shared_dataset, page, tmp_path):
+    with hub_server() as hub, hub_client(hub, tmp_path) as client:
+        client.push(shared_dataset, "acme/shapes")
+        assert client.preview("acme/shapes", page).pictures == 40
+    assert '"title":"shapes"' in page.read_text("utf-8")
 
 
 @pytest.mark.parametrize("form", ["parquet", "arrow"])

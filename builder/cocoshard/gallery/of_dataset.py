@@ -21,7 +21,7 @@ from cocoshard.output.manifest import Shard
 from cocoshard.output.reading import Dataset
 
 # A row group is some 24 MB, so fetching one is worth several pictures.
-_PICTURES_PER_GROUP = 10
+_PICTURES_PER_GROUP = 15
 
 
 class _Group(NamedTuple):

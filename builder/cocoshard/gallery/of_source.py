@@ -22,6 +22,8 @@ from cocoshard.source.listing import Listing
 
 # Doubtful boxes come to light only as pictures are read, so a source this small is read whole.
 SCAN_BYTES = 500_000_000
+# How many bytes of pictures take as long to read as one of annotations takes to convert.
+_JSON_COST = 10
 
 
 def of_source(listing: Listing, limit: int, whole: bool) -> Contents:
@@ -62,7 +64,7 @@ def _sample(source: Source, doubtful: Iterable[ImageKey], limit: int) -> list[in
     flagged = [positions[key] for key in doubtful if key in positions][: -(-limit // 2)]
     splits = groupby(range(len(rows)), rows.source_splits.__getitem__)
     order = list(dict.fromkeys([*flagged, *in_turns([spread(list(g)) for _, g in splits])]))
-    costs = np.cumsum((rows.picture_bytes() + 5 * rows.annotation_bytes)[order])
+    costs = np.cumsum((rows.picture_bytes() + _JSON_COST * rows.annotation_bytes)[order])
     return sorted(order[: max(limit, int(np.searchsorted(costs, SCAN_BYTES)))])
 
 
