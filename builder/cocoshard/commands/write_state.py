@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import msgspec
 
 from cocoshard.base.concurrency import map_ahead
-from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import PathLike, StorageOptions, worker_count
 from cocoshard.base.progress import progress, silenced
 from cocoshard.output import paths
@@ -45,8 +44,10 @@ def write_state(
     """Make a dataset open with `datasets.load_from_disk`.
 
     `state.json` cannot point at Parquet, so this adds an uncompressed Arrow copy, which takes at
-    least as much room again. It also works on what any other builder's `download_and_prepare`
-    left. Later builds keep the copy up to date.
+    least as much room again. Later builds keep the copy up to date.
+
+    It also works on what any other builder's `download_and_prepare` left, in Arrow or Parquet, and
+    embeds the images that it holds only as paths. Call it again when that output changes.
 
     Args:
         dataset: A folder or an fsspec URL.
@@ -60,7 +61,10 @@ def write_state(
     store = open_store(dataset, storage_options)
     with silenced(quiet):
         if not latest_generation(store):
-            raise DatasetError(f"{store.url} holds no dataset. Check the path.")
+            # Imported here, because it imports `datasets`, which takes over a second.
+            from cocoshard.foreign.state import add_state
+
+            return WriteStateResult(store.url, *add_state(store, storage_options))
         with changing(store) as transaction:
             assert transaction.previous is not None
             return _add_arrow(transaction, transaction.previous)

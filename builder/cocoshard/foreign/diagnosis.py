@@ -1,0 +1,224 @@
+"""Deciding what each file of a table should become, before any of them is written."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cocoshard.base.errors import DatasetError
+from cocoshard.base.text import shown
+from cocoshard.foreign.casting import MisfitError, cast
+from cocoshard.foreign.descriptions import Description
+from cocoshard.foreign.features import (
+    IMAGE,
+    Feature,
+    Features,
+    Leaf,
+    ListOf,
+    Place,
+    is_rich,
+    leaves,
+    place_name,
+    stored_features,
+)
+from cocoshard.foreign.fitting import Evidence, fit
+from cocoshard.foreign.kinds import filled, is_bytes, is_file, is_list, is_text
+from cocoshard.foreign.reading import foreign_batches
+from cocoshard.foreign.recognition import Content, content_at, suspects
+from cocoshard.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Cure:
+    """What a file has, and should have."""
+
+    path: str
+    stored: pa.Schema
+    features: Features
+    # The columns that `datasets` does not load as their features say.
+    damaged: tuple[str, ...]
+    nearby: Description | None
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """Features from outside the files. Those that the user gave outrank the files' own."""
+
+    given: Features
+    nearby: Description | None
+    image_columns: Sequence[str]
+
+
+class Diagnosis:
+    """Of files with the same columns, which must end up alike to load as one dataset."""
+
+    def __init__(
+        self,
+        store: Store,
+        schemas: dict[str, pa.Schema],
+        knowledge: Knowledge,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._store, self._schemas, self._knowledge, self._warn = store, schemas, knowledge, warn
+        self._evidence = Evidence()
+        self._judged: set[tuple[Place, pa.DataType]] = set()
+        self._own = {path: stored_features(schema) for path, schema in schemas.items()}
+        self._shared = {k: f for o in self._own.values() for k, f in o.items() if is_rich(f)}
+        self._types = {
+            name: list(dict.fromkeys(schema.field(name).type for schema in schemas.values()))
+            for name in next(iter(schemas.values())).names
+        }
+
+    def cures(self, advance: Callable[[int], None]) -> list[Cure]:
+        for path in self._schemas:
+            self._recognise(path)
+        for path in self._schemas:
+            self._try_values(path)
+            advance(1)
+        return list(map(self._cure, self._schemas))
+
+    def _hint(self, path: str, name: str) -> Feature | None:
+        given, own = self._knowledge.given.get(name), self._own[path].get(name)
+        if name in self._knowledge.image_columns:
+            kind = self._schemas[path].field(name).type
+            plain = ListOf(IMAGE) if is_list(kind) else IMAGE
+            return next((hint for hint in (given, own) if hint and _is_image(hint)), plain)
+        nearby = self._knowledge.nearby.features.get(name) if self._knowledge.nearby else None
+        hints = [given, own if own and is_rich(own) else None, nearby]
+        known = [hint for hint in (*hints, self._shared.get(name)) if hint]
+        # A description that was itself made after the loss must not hide a better one.
+        return next(filter(is_rich, known), known[0] if known else None)
+
+    def _feature(self, path: str, name: str) -> Feature:
+        field, hint = self._schemas[path].field(name), self._hint(path, name)
+        if hint and hint == self._own[path].get(name):
+            intact = fit(field.type, hint, (name,), Evidence(self._evidence.images))
+            if not self._is_damaged(path, name, intact):
+                return intact
+        return fit(reduce(filled, self._types[name], field.type), hint, (name,), self._evidence)
+
+    def _is_damaged(self, path: str, name: str, feature: Feature) -> bool:
+        field = self._schemas[path].field(name)
+        if field.type != feature.type and field.type != _as_stored(feature.type):
+            return True
+        return is_rich(feature) and not (field.nullable and self._own[path].get(name) == feature)
+
+    def _cure(self, path: str) -> Cure:
+        schema = self._schemas[path]
+        features = {name: self._feature(path, name) for name in schema.names}
+        damaged = tuple(n for n, feature in features.items() if self._is_damaged(path, n, feature))
+        is_known = self._knowledge.given or self._knowledge.nearby
+        # A table with nothing to restore is not rewritten for the sake of its types.
+        is_wanted = is_known or any(map(is_rich, features.values()))
+        return Cure(path, schema, features, damaged if is_wanted else (), self._knowledge.nearby)
+
+    def _recognise(self, path: str) -> None:
+        places = {
+            place: kind
+            for field in self._schemas[path]
+            for place, kind in suspects(field.type, (field.name,))
+            if (place, kind) not in self._judged
+        }
+        columns = list(dict.fromkeys(str(place[0]) for place in places))
+        for batch in foreign_batches(self._store, path, columns=columns) if places else ():
+            for place, kind in list(places.items()):
+                if content := content_at(batch, place):
+                    self._judged.add((place, places.pop(place)))
+                    self._learn(path, place, kind, content)
+            if not places:
+                return
+
+    def _learn(self, path: str, place: Place, kind: pa.DataType, content: Content) -> None:
+        name = str(place[0])
+        hint = self._hint(path, name)
+        expected = dict(leaves(hint, (name,))).get(place) if hint else None
+        about = f"{self._store.locate(path)}: the column {shown(place_name(place))}"
+        if content is Content.REPR and (expected is None or expected.name != "Value"):
+            raise DatasetError(
+                f"{about} holds the repr text of its images, not their bytes, so there is nothing "
+                "to repair. Write it again from the original: in Dask, set "
+                '"dataframe.convert-string" to False and pass schema=cocoshard.arrow_schema(...).'
+            )
+        if content is Content.IMAGES:
+            self._evidence.images.add(place)
+            if is_bytes(kind) and len(place) == 1 and not (expected and is_rich(expected)):
+                self._warn(
+                    f"The column {shown(name)} holds bare image bytes. "
+                    "To load it as images, name it with --image-column."
+                )
+        elif place_name(place) == name and name in self._knowledge.image_columns:
+            raise DatasetError(f"{about} does not hold image files. Check --image-column.")
+        elif is_bytes(kind) and expected and expected.name == "Image":
+            self._give_up(path, MisfitError(place, kind))
+
+    def _try_values(self, path: str) -> None:
+        """Find where the values cannot be what the hints say, as after a user's own edits."""
+        cure = self._cure(path)
+        names = [
+            n for n in cure.damaged if not _always_fits(cure.stored.field(n), cure.features[n])
+        ]
+        features = cure.features
+        for batch in foreign_batches(self._store, path, columns=names) if names else ():
+            for name in names:
+                while error := _misfit(batch[name], features[name], name):
+                    self._give_up(path, error)
+                    features[name] = self._feature(path, name)
+
+    def _give_up(self, path: str, error: MisfitError) -> None:
+        key, name = (error.place, error.kind.id), shown(place_name(error.place))
+        location = self._store.locate(path)
+        if error.place[0] in self._knowledge.image_columns:
+            raise DatasetError(
+                f"{location}: the column {name} is of type {error.kind}, which cannot be an "
+                "image. Check --image-column."
+            )
+        if key in self._evidence.misfits:
+            raise DatasetError(f"{location}: {error}. Write that column again with a plain type.")
+        self._evidence.misfits.add(key)
+        self._warn(
+            f"{name} stays {shown(str(error.kind))}, since its values in {location} do not fit "
+            "its former feature."
+        )
+
+
+def _is_image(feature: Feature) -> bool:
+    return any(leaf.name == "Image" for _, leaf in leaves(feature))
+
+
+def _always_fits(field: pa.Field, feature: Feature) -> bool:
+    """Spares a second reading of the images, which are most of a file."""
+    if not (isinstance(feature, Leaf) and feature.name == "Image"):
+        return False
+    families = {"bytes": is_bytes, "path": is_text}
+    return is_bytes(field.type) or (
+        is_file(field.type)
+        and all(pa.types.is_null(m.type) or families[m.name](m.type) for m in field.type)
+    )
+
+
+def _misfit(array: pa.Array, feature: Feature, name: str) -> MisfitError | None:
+    try:
+        cast(array, feature, (name,), _require_known_labels)
+    except MisfitError as error:
+        return error
+    return None
+
+
+def _require_known_labels(leaf: Leaf, array: pa.Array, place: Place) -> pa.Array:
+    if leaf.name == "ClassLabel" and (names := leaf.meaning["leaf"].get("names")):
+        span = pc.min_max(array).as_py()
+        # -1 is the label of an unlabelled row.
+        if span["min"] is not None and not -1 <= span["min"] <= span["max"] < len(names):
+            raise MisfitError(place, array.type)
+    return array
+
+
+@cache
+def _as_stored(kind: pa.DataType) -> pa.DataType:
+    """The type as it comes back from Parquet, which has no seconds, for one."""
+    sink = pa.BufferOutputStream()
+    pq.ParquetWriter(sink, pa.schema({"column": kind})).close()
+    return pq.read_schema(pa.BufferReader(sink.getvalue())).field(0).type

@@ -1,0 +1,103 @@
+"""From a set of Parquet files to what each should become."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+
+from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.errors import DatasetError, StorageError
+from cocoshard.base.options import StorageOptions
+from cocoshard.base.progress import progress
+from cocoshard.base.text import listed, shown
+from cocoshard.foreign.descriptions import Description, choose
+from cocoshard.foreign.diagnosis import Cure, Diagnosis, Knowledge
+from cocoshard.foreign.hints import Neighbours
+from cocoshard.foreign.parquet_files import ParquetFiles
+from cocoshard.foreign.reading import read_schema
+from cocoshard.output import paths
+from cocoshard.output.commits import read_latest
+from cocoshard.output.reading import file_fault
+from cocoshard.storage.places import open_parent
+
+
+def plan_cures(
+    files: ParquetFiles,
+    like: Sequence[Description],
+    image_columns: Sequence[str],
+    storage_options: StorageOptions,
+    warn: Callable[[str], None],
+) -> list[Cure]:
+    store, schemas = files.store, _schemas(files, like, image_columns)
+    neighbours = Neighbours(files, storage_options, warn)
+    # A folder may hold several tables, such as the configurations of a dataset.
+    tables: dict[object, dict[str, pa.Schema]] = defaultdict(dict)
+    knowledge = {}
+    for path, schema in schemas.items():
+        given, nearby = choose(like, schema.names, path), neighbours.describing(path, schema.names)
+        key = frozenset(schema.names), id(given), id(nearby)
+        tables[key][path] = schema
+        knowledge[key] = Knowledge(given.features if given else {}, nearby, image_columns)
+    with progress("Examining", len(schemas), "file") as advance:
+        diagnoses = (Diagnosis(store, tables[key], known, warn) for key, known in knowledge.items())
+        return [cure for diagnosis in diagnoses for cure in diagnosis.cures(advance)]
+
+
+def _schemas(
+    files: ParquetFiles, like: Sequence[Description], image_columns: Sequence[str]
+) -> dict[str, pa.Schema]:
+    store = files.store
+    found = map_ahead(lambda path: read_schema(store, path), files.data, min(8, store.threads))
+    schemas = dict(zip(files.data, found, strict=True))
+    for path, schema in schemas.items():
+        if len(set(schema.names)) < len(schema):
+            raise DatasetError(f"{store.locate(path)} has two columns of one name. Rename one.")
+    columns = dict.fromkeys(name for schema in schemas.values() for name in schema.names)
+    has = f"Its columns are {listed(map(shown, columns), 20)}."
+    for name in image_columns:
+        if name not in columns:
+            raise DatasetError(f"{files.location} has no column {shown(name)}. {has}")
+    if like and not any(columns.keys() & description.features.keys() for description in like):
+        raise DatasetError(
+            f"{files.location} has none of the columns of {like[0].location}. {has} Check --like."
+        )
+    return schemas
+
+
+def outdated_descriptions(cures: Sequence[Cure]) -> Iterator[str]:
+    """`load_dataset` believes a folder's card above its files, and the card is not ours to edit."""
+    for cure in cures:
+        if cure.nearby and not cure.nearby.location.endswith(paths.SPLIT_INFO):
+            said, found = cure.nearby.features, cure.features
+            if names := [name for name in found | said if said.get(name) != found.get(name)]:
+                yield (
+                    f"{cure.nearby.location} differs from the files in {listed(map(shown, names))}."
+                    " Update or remove its features, which load_dataset(folder) follows."
+                )
+
+
+def require_unmanaged(
+    files: ParquetFiles, cures: Sequence[Cure], storage_options: StorageOptions
+) -> None:
+    """Refuse to change files in place whose sizes or checksums a table format has recorded."""
+    changing = [cure.path for cure in cures if cure.damaged]
+    store, remedy = files.store, "Write the repaired files elsewhere with --output."
+    if changing and store.sizes("_delta_log"):
+        raise DatasetError(f"{store.url} is a Delta table, whose log lists its files. {remedy}")
+    for folder in {os.path.dirname(store.locate(path)) for path in changing}:
+        if posixpath.basename(folder) != paths.DATA:
+            continue
+        root, _ = open_parent(folder, storage_options)
+        try:
+            manifest = None if root.url.endswith("://") else read_latest(root)
+        except StorageError:  # The folder above need not be open to this user.
+            continue
+        built = {root.locate(file.path): file for file in manifest.files()} if manifest else {}
+        for location in map(store.locate, changing):
+            if location in built and not file_fault(root, built[location]):
+                raise DatasetError(
+                    f"{location} is an intact shard of a dataset that cocoshard built, and these "
+                    f"options would change it. {remedy}"
+                )
