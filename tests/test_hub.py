@@ -440,6 +440,15 @@ def test_the_next_push_finishes_or_undoes_a_large_one(hub, client, name, two_lar
     )
 
 
+def test_half_of_a_first_push_cannot_be_loaded(hub, client, name, two_large):
+    hub.on("commit", RefusalError(403), skip=1)
+    with pytest.raises(CocoshardError):
+        client.push(two_large[0], name)
+    assert len(shards(hub.repos[name])) > 50
+    with pytest.raises(RuntimeError, match="Parquet magic bytes"):
+        client.stock_rows(name)
+
+
 def test_a_full_folder_is_refused_before_any_upload(hub, client, name, built, monkeypatch):
     monkeypatch.setattr("support.hub.PAGE", 5000)
     hub.add_repo(name, {f"data/{number}.txt": b"" for number in range(9_998)})
@@ -518,6 +527,13 @@ def test_export_from_the_hub(hub, client, name, shared_dataset, tmp_path):
     client.export(name, tmp_path / "remote")
     cocoshard.export(shared_dataset, tmp_path / "local")
     assert snapshot(tmp_path / "remote") == snapshot(tmp_path / "local")
+
+
+def test_the_schema_and_results_of_a_hub_dataset(hub, client, name, built):
+    client.push(built, name)
+    assert client.arrow_schema(name).equals(cocoshard.arrow_schema(built), check_metadata=True)
+    found = [{"image_id": 1, "labels": [1], "scores": [0.5], "boxes": [[0, 0, 4, 4]]}]
+    assert client.to_results(name, found, split="train")[0]["category_id"] == 3
 
 
 READ_IDS = """[
