@@ -112,12 +112,16 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         Example:
             >>> builder.download_and_prepare("out", file_format="parquet", max_shard_size="200MB")
         """
-        given = inspect.signature(super().download_and_prepare).bind(*args, **kwargs).arguments
+        call = inspect.signature(super().download_and_prepare).bind(*args, **kwargs)
+        given = call.arguments
         output, self._built = given.get("output_dir"), None
         if output is None:
             self._follow_source()
+            if not self._source.is_local():
+                # Forked workers hang on a remote client, and its reads are concurrent anyway.
+                given["num_proc"] = None
             with own_errors():
-                super().download_and_prepare(*args, **kwargs)
+                super().download_and_prepare(*call.args, **call.kwargs)
             return
         form: Any = given.get("file_format") or "arrow"
         size = given.get("max_shard_size")

@@ -9,6 +9,7 @@ from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import StorageOptions
 from cocoshard.hub.snapshot import Snapshot
 from cocoshard.output.reading import Dataset
+from cocoshard.storage.sharing import copyable
 
 
 def load_built(
@@ -30,8 +31,7 @@ def load_built(
             features=datasets.Features.from_dict(manifest.features),
             split=split,
             streaming=streaming,
-            # A copy, because `datasets` adds a key to it that s3fs then refuses.
-            storage_options={k: v for k, v in (storage or {}).items() if k != "hf"},
+            storage_options=copyable({k: v for k, v in (storage or {}).items() if k != "hf"}),
             **more,
         )
     except FileNotFoundError as error:

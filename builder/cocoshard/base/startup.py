@@ -1,5 +1,6 @@
 """Settings for processes that are cocoshard's own. The library never applies them to a user's."""
 
+import logging
 import os
 import sys
 import warnings
@@ -8,6 +9,7 @@ import warnings
 def prepare_process() -> None:
     # Damaged and huge images are reported as problems, with their names.
     warnings.filterwarnings("ignore", module="PIL")
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)
     # Nothing here multiplies matrices, and each of these threads reserves memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

@@ -37,6 +37,7 @@ def rle_fault(mask: Record, height: int, width: int) -> str | None:
     if mask["size"] != [height, width]:
         return f"has a mask of size {mask['size']} on an image of size {[height, width]}"
     counts = mask["counts"]
+    total: int | None
     if type(counts) is list:
         total = sum(counts)
     else:

@@ -22,7 +22,9 @@ from cocoshard.output.features import IMAGE_COLUMNS, features_of
 from cocoshard.output.manifest import Manifest
 from cocoshard.shards.pipeline import Settings, run_build
 from cocoshard.source.listing import Listing, list_source
+from cocoshard.storage.local import LocalStore
 from cocoshard.storage.places import open_store
+from cocoshard.storage.sharing import copyable
 
 _logger = logging.getLogger("cocoshard")
 # Enough for `num_proc` and a DataLoader's workers to share.
@@ -52,7 +54,7 @@ class LiveSource:
         storage: StorageOptions,
     ) -> None:
         self._location, self._options, self._splitting = location, options, splitting
-        self._strict, self.storage = strict, storage
+        self._strict, self.storage = strict, copyable(storage)
         self._parsed: Source | None = None
         self.fingerprint = ""
         self.refresh()
@@ -76,6 +78,10 @@ class LiveSource:
     @property
     def _source(self) -> Source:
         return self._parsed or self.refresh()
+
+    def is_local(self) -> bool:
+        volumes = {entry.volume for entry in self._source.rows.pictures}
+        return all(isinstance(volume.store, LocalStore) for volume in volumes)
 
     def features(self) -> Record:
         return features_of(self._source.schema.arrow_schema(), self._source.class_names)

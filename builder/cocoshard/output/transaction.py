@@ -143,5 +143,7 @@ def changing(store: Store) -> Iterator[Transaction]:
         if not transaction.was_overtaken():
             raise
         with suppress(CocoshardError):
+            # What is staged for a generation that is taken is its winner's, or nobody's.
+            transaction.note_staged(store.sizes(paths.staging_folder(transaction.generation)))
             transaction.discard()
         raise (error if isinstance(error, ConflictError) else conflict(store)) from None

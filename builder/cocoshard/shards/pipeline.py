@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cocoshard.base.errors import DatasetError, SourceError, StorageError, UsageError
+from cocoshard.base.errors import DatasetError, MissingFileError, SourceError, UsageError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Problem, require_none
 from cocoshard.base.text import as_unicode
@@ -25,7 +25,7 @@ from cocoshard.output.reading import Dataset, Finding, encode_problems
 from cocoshard.output.transaction import Transaction, changing
 from cocoshard.shards.local import run_locally
 from cocoshard.shards.origin import origin_of
-from cocoshard.shards.schedule import Runner, gather_shards, plan_shards
+from cocoshard.shards.schedule import Leftovers, Runner, gather_shards, plan_shards
 from cocoshard.source.listing import Listing
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
@@ -80,23 +80,31 @@ class _Build:
 
     def run(self, read: Callable[[Listing], Source]) -> Outcome:
         transaction, previous = self.transaction, self.transaction.previous
-        findings = None
-        with suppress(DatasetError, StorageError):  # Lost problems are found again.
-            findings = self.old.problems() if self.old else None
+        leftovers = self._leftovers()
         if (
             previous
-            and findings is not None
+            and leftovers
             and (previous.fingerprint, previous.formats) == (self.fingerprint, self.formats)
             and all(map(transaction.is_in_place, previous.files()))
         ):
-            problems = [problem for problem, _ in findings]
+            problems = [problem for problem, _ in leftovers.findings]
             transaction.require_room(previous.splits(), self.formats)
             self._require_no_problems(problems)
             transaction.clear_dead_run()
             return Outcome(previous, 0, problems)
-        return self._write(read(self.listing), findings)
+        return self._write(read(self.listing), leftovers)
 
-    def _write(self, source: Source, old_findings: list[Finding] | None) -> Outcome:
+    def _leftovers(self) -> Leftovers | None:
+        """None if they are lost, and then every shard is encoded again to find them."""
+        with suppress(DatasetError, MissingFileError):
+            if old := self.old:
+                has_sheet = "contact-sheet" in old.manifest.attachments
+                return Leftovers(
+                    old.problems(), old.attachment("contact-sheet") if has_sheet else None
+                )
+        return None
+
+    def _write(self, source: Source, leftovers: Leftovers | None) -> Outcome:
         transaction, previous = self.transaction, self.transaction.previous
         problems = list(source.problems)
         division = divide(source, self.splitting, self._settled_groups(), problems.append)
@@ -105,8 +113,8 @@ class _Build:
         names = extend_labels(previous.class_names if previous else (), source.class_names)
         how = conversions(source, division.rows, names, self.listing.options.exif)
         splits = {split: (rows, how[split]) for split, rows in division.rows.items()}
-        plans = plan_shards(transaction, source.rows, splits, self.formats, self.max_shard_size)
-        gathered = gather_shards(transaction, plans, old_findings, self._runner())
+        plans = plan_shards(transaction, source, splits, self.formats, self.max_shard_size)
+        gathered = gather_shards(transaction, plans, leftovers, self._runner())
 
         shards = tuple(written.shard for written in gathered.shards)
         if self.splitting:
@@ -127,6 +135,8 @@ class _Build:
             "tables": transaction.attach("tables", "json", dumps(tables).encode()),
             "problems": transaction.attach("problems", "jsonl", encode_problems(findings)),
         }
+        if sheet := gathered.shards[0].sheet:
+            attachments["contact-sheet"] = transaction.attach("contact-sheet", "jpg", sheet)
         if division.groups:
             groups = dumps(division.groups, sort_keys=True).encode()
             attachments["groups"] = transaction.attach("groups", "json", groups)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.progress import Advance, progress
+from cocoshard.base.values import digest
 from cocoshard.coco.records import Indices
 from cocoshard.join.batches import Conversion
-from cocoshard.join.rows import Rows
+from cocoshard.join.source import Source
 from cocoshard.output import paths
 from cocoshard.output.manifest import Format, Shard
 from cocoshard.output.plan import cut_split
@@ -24,6 +25,14 @@ _ROW_BYTES = 150
 
 
 @dataclass(frozen=True)
+class Leftovers:
+    """What the last commit's shards produced beside their files."""
+
+    findings: list[Finding]
+    sheet: bytes | None
+
+
+@dataclass(frozen=True)
 class Gathered:
     shards: list[Written]
     written: int
@@ -31,12 +40,12 @@ class Gathered:
 
 def plan_shards(
     transaction: Transaction,
-    rows: Rows,
+    source: Source,
     splits: Mapping[str, tuple[Indices, Conversion]],
     formats: tuple[Format, ...],
     max_shard_size: int,
 ) -> list[ShardPlan]:
-    previous = transaction.previous
+    previous, rows = transaction.previous, source.rows
     old_shards = previous.shards if previous and previous.max_shard_size == max_shard_size else ()
     weights = rows.picture_bytes() + rows.annotation_bytes + _ROW_BYTES
     plans = []
@@ -59,7 +68,8 @@ def plan_shards(
                 intact = {form: f for form, f in shard.files.items() if transaction.is_in_place(f)}
                 plan = replace(plan, old_digest=shard.digest, old_files=intact)
             plans.append(plan)
-    return plans
+    tables = {path: {"categories": t.get("categories")} for path, t in source.tables.items()}
+    return [replace(plans[0], key=digest([plans[0].key, tables]), sheet_tables=tables), *plans[1:]]
 
 
 def _footer_bytes(conversion: Conversion) -> int:
@@ -70,11 +80,11 @@ def _footer_bytes(conversion: Conversion) -> int:
 def gather_shards(
     transaction: Transaction,
     plans: Sequence[ShardPlan],
-    old_problems: Sequence[Finding] | None,
+    leftovers: Leftovers | None,
     run: Runner,
 ) -> Gathered:
     """Take each shard from the last commit, else from a killed run's staging, else write it."""
-    done = _from_last_commit(transaction, plans, old_problems) if old_problems is not None else {}
+    done = _from_last_commit(transaction, plans, leftovers) if leftovers else {}
     resumable = [p for p in plans if p not in done and p.receipt_path in transaction.staged]
     store = transaction.store
     receipts = map_ahead(lambda p: store.read_if_present(p.receipt_path), resumable, store.threads)
@@ -97,16 +107,16 @@ def gather_shards(
 def _from_last_commit(
     transaction: Transaction,
     plans: Sequence[ShardPlan],
-    old_problems: Sequence[Finding],
+    leftovers: Leftovers,
 ) -> dict[ShardPlan, Written]:
     problems = defaultdict(list)
-    for problem, key in old_problems:
+    for problem, key in leftovers.findings:
         problems[key].append(problem)
     previous = transaction.previous
     old = {(s.split, s.label, s.key): s for s in previous.shards} if previous else {}
     pairs = ((plan, old.get((plan.split, plan.label, plan.key))) for plan in plans)
     return {
-        plan: Written(shard, tuple(problems[plan.key]))
+        plan: Written(shard, tuple(problems[plan.key]), leftovers.sheet)
         for plan, shard in pairs
         if shard and _is_usable(transaction, shard, plan)
     }

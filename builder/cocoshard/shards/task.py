@@ -10,7 +10,7 @@ import xxhash
 
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import Advance, ignore
-from cocoshard.base.values import digest, dumps, loads
+from cocoshard.base.values import Record, digest, dumps, loads
 from cocoshard.base.version import VERSION
 from cocoshard.join.batches import Conversion, to_batches
 from cocoshard.join.rows import Rows
@@ -19,6 +19,7 @@ from cocoshard.output.digest import ValueDigest
 from cocoshard.output.features import features_of, with_features
 from cocoshard.output.manifest import FORMAT_VERSION, File, Format, Shard
 from cocoshard.output.writers import batch_writer, measure
+from cocoshard.shards.sheet import SheetRows
 from cocoshard.shards.tally import Tally
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
@@ -37,6 +38,8 @@ class ShardPlan:
     # They are kept if the rows turn out the same, as after a `touch` or a reformatted JSON.
     old_digest: str | None = None
     old_files: dict[Format, File] = field(default_factory=dict)
+    # The source's category tables, in the one plan whose rows illustrate the card.
+    sheet_tables: dict[str, Record] | None = None
 
     @property
     def receipt_path(self) -> str:
@@ -47,6 +50,7 @@ class ShardPlan:
 class Written:
     shard: Shard
     problems: tuple[Problem, ...]
+    sheet: bytes | None = None
 
     def encode(self) -> bytes:
         return dumps(msgspec.to_builtins(self, str_keys=True)).encode()
@@ -101,6 +105,7 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> Written:
     schema = with_features(conversion.schema.arrow_schema(), features)
     problems: list[Problem] = []
     values, tally = ValueDigest(digest(features)), Tally()
+    sheet_rows = SheetRows(len(plan.rows)) if plan.sheet_tables else None
     with explained("write a shard in", os.path.dirname(folder)):
         with ExitStack() as stack:
             writers = [
@@ -109,6 +114,8 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> Written:
             ]
             for batch in to_batches(plan.rows, conversion, problems.append, advance):
                 tally.add(batch)
+                if sheet_rows:
+                    sheet_rows.add(batch)
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     values.add(name, column)
                 for writer in writers:
@@ -122,7 +129,8 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> Written:
                     files[form] = File(path, *measure(file))
     counts = (tally.rows, tally.arrow_bytes, tally.objects, dict(sorted(tally.classes.items())))
     shard = Shard(plan.split, plan.label, plan.rows.ids[0], plan.key, content, *counts, files)
-    return Written(shard, tuple(problems))
+    sheet = sheet_rows.draw(conversion.class_names, plan.sheet_tables or {}) if sheet_rows else None
+    return Written(shard, tuple(problems), sheet)
 
 
 def write_shard(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cocoshard.base.split_names import exact_meaning
+from cocoshard.base.split_names import mentioned_split
 from cocoshard.source.tree import Tree, path_parts
 
 _SAMPLE = 2000
@@ -51,14 +51,15 @@ def infer_root(
     sample = ["/".join(path_parts(name)) for name in names[:: len(names) // _SAMPLE + 1]]
     hits = _folders_holding(tree, sample, scope, excluded)
     preferred = [as_prefix(folder) for folder in expected]
+    shared = as_prefix(posixpath.commonpath(list(hits))) if hits else ""
 
     def merit(folder: str) -> tuple[int, int, int, int]:
-        parts = folder.split("/")
-        splits = set(map(exact_meaning, parts)) - {None}
+        parts = folder[len(shared) :].split("/")
+        mentioned = next(filter(None, map(mentioned_split, reversed(parts))), None)
         return (
-            1 if split in splits else -len(splits),
+            -(folder not in preferred and any(map(_DERIVED_WORDS.search, parts))),
+            0 if mentioned is None else 1 if mentioned == split else -1,
             len(preferred) - preferred.index(folder) if folder in preferred else 0,
-            -any(map(_DERIVED_WORDS.search, parts)),
             any(map(_PICTURE_WORDS.search, parts)),
         )
 
@@ -71,7 +72,7 @@ def infer_root(
     rivals = [f for f in hits if f != home and not hits[f].isdisjoint(hits[home])]
     if any(merit(f) == merit(home) and not hits[f] < hits[home] for f in rivals):
         return ImageRoot(scope[0], scope, excluded)  # No way to choose: each name must be unique.
-    others = [f for f in hits if f != home and (f in rivals or merit(f)[2] < merit(home)[2])]
+    others = [f for f in hits if f != home and (f in rivals or merit(f)[0] < merit(home)[0])]
     return ImageRoot(home, scope, (*excluded, *(f for f in others if not home.startswith(f))))
 
 

@@ -102,7 +102,12 @@ def is_junk_folder(name: str) -> bool:
 
 def is_as_listed(store: Store, path: str, size: int, stamp: str) -> bool:
     now = store.stat(path)
-    return now is not None and now.size == size and (now.stamp == stamp or UNSTAMPED in stamp)
+    if now is None or now.size != size:
+        return False
+    if now.stamp == stamp or UNSTAMPED in stamp:
+        return True
+    # Some file systems describe a file in other words when they list it.
+    return (path, (size, stamp)) in store.walk(posixpath.dirname(path), lambda _: False)
 
 
 @dataclass

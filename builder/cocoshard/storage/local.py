@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from cocoshard.base.errors import StorageError
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Stat, Store
 
@@ -38,6 +39,8 @@ class LocalStore(Store):
         self, folder: str, enter: Callable[[str], bool], ancestors: frozenset[str]
     ) -> Iterator[tuple[str, Stat]]:
         real = os.path.realpath(self.locate(folder))
+        if not ancestors and os.path.isfile(self.url):
+            raise StorageError(f"{self.url} is a file, where a folder is needed. Check the path.")
         if real in ancestors or not os.path.isdir(real):  # A link back up would never end.
             return
         prefix, subfolders = f"{folder}/" if folder else "", []

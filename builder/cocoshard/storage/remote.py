@@ -12,7 +12,7 @@ from cocoshard.base.errors import MissingFileError, StorageError
 from cocoshard.base.scratch import Scratch
 from cocoshard.storage.faults import explained, retrying
 from cocoshard.storage.local import PARTIAL
-from cocoshard.storage.store import UNSTAMPED, Stat, Store, is_entered
+from cocoshard.storage.store import UNSTAMPED, Stat, Store
 
 T = TypeVar("T")
 
@@ -45,12 +45,16 @@ class RemoteStore(Store):
             try:
                 with explained("open", self.url):
                     fs, root = url_to_fs(self.url, **self._client_options())
+                    self._connect(fs)
             except (ImportError, TypeError, ValueError) as error:
                 raise StorageError(
                     f"Cannot open {self.url}: {error}. Check the URL and the storage options."
                 ) from error
             self._connection = (os.getpid(), fs, root)
         return self._connection
+
+    def _connect(self, fs: Any) -> None:
+        """Make a client that is lazy about its options look at them now."""
 
     def _client_options(self) -> dict[str, Any]:
         # A cached listing would hide what other clients write.
@@ -67,26 +71,18 @@ class RemoteStore(Store):
     def walk(
         self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[str, Stat]]:
+        # Not `fs.find`, which takes a listing that failed for an empty folder.
         try:
-            found = self._call("list", folder, self._find)
+            found = self._call("list", folder, lambda full: self.fs.ls(full, detail=True))
         except MissingFileError:
             return
         root = self._full("").strip("/")
-        for name, info in found.items():
-            path = name.strip("/")[len(root) :].lstrip("/")
-            if info["type"] == "file" and path != folder and is_entered(path, folder, enter):
+        for info in found:
+            path = info["name"].strip("/")[len(root) :].lstrip("/")
+            if path != folder and info["type"] != "directory":
                 yield path, _stat(info)
-
-    def _find(self, full: str) -> dict[str, Any]:
-        """Not `fs.find`, which takes a listing that failed for an empty folder."""
-        found: dict[str, Any] = {}
-        for info in self.fs.ls(full, detail=True):
-            name = info["name"].rstrip("/")
-            if info["type"] != "directory":
-                found[name] = info
-            elif name.strip("/") != full.strip("/"):
-                found.update(self._find(name))
-        return found
+            elif path != folder and enter(path):
+                yield from self.walk(path, enter)
 
     def stat(self, path: str) -> Stat | None:
         try:

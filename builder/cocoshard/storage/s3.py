@@ -7,7 +7,7 @@ from typing import Any
 
 from cocoshard.base.errors import MissingFileError, StorageError
 from cocoshard.storage.remote import RemoteStore
-from cocoshard.storage.store import Stat, is_entered
+from cocoshard.storage.store import Stat
 
 # s3fs's defaults hold up to 500 MB for each upload.
 _UPLOAD = {"chunksize": 16 << 20, "max_concurrency": 2}
@@ -25,6 +25,9 @@ class S3Store(RemoteStore):
     def _client_options(self) -> dict[str, Any]:
         options = super()._client_options()
         return {**options, "config_kwargs": {**_CLIENT_CONFIG, **options.get("config_kwargs", {})}}
+
+    def _connect(self, fs: Any) -> None:
+        fs.connect()
 
     def _s3(self, action: str, path: str, method: str, key_as: str = "Key", **more: Any) -> Any:
         def request(full: str) -> Any:
@@ -49,7 +52,7 @@ class S3Store(RemoteStore):
     def walk(
         self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[str, Stat]]:
-        return (item for item in self._list(folder) if is_entered(item[0], folder, enter))
+        return (item for item in self._list(folder) if _is_entered(item[0], folder, enter))
 
     def sizes(self, folder: str) -> dict[str, int]:
         return {path: stat.size for path, stat in self._list(folder, Delimiter="/")}
@@ -115,3 +118,12 @@ class S3Store(RemoteStore):
             for upload in page.get("Uploads", ()):
                 path = upload["Key"][len(root) + bool(root) :]
                 self._s3("delete", path, "abort_multipart_upload", UploadId=upload["UploadId"])
+
+
+def _is_entered(path: str, folder: str, enter: Callable[[str], bool]) -> bool:
+    """Whether `walk` reaches a path, although S3 lists everything under a prefix at once."""
+    position = len(folder)
+    while (position := path.find("/", position + 1)) > 0:
+        if not enter(path[:position]):
+            return False
+    return True

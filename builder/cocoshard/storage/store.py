@@ -91,12 +91,3 @@ class Store(ABC):
 
     def prune(self, folder: str) -> None:  # noqa: B027
         """Remove a folder if it is empty, where the store has folders at all."""
-
-
-def is_entered(path: str, folder: str, enter: Callable[[str], bool]) -> bool:
-    """Whether `walk` reaches a path, for stores that list everything under a prefix at once."""
-    position = len(folder)
-    while (position := path.find("/", position + 1)) > 0:
-        if not enter(path[:position]):
-            return False
-    return True

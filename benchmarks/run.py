@@ -1,0 +1,174 @@
+"""Run cocoshard and its rivals in turn, and print the medians as Markdown tables."""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from measure import Figures, files_of, measure, warm
+from slow_s3 import slow_s3
+
+HERE = Path(__file__).parent
+COCOSHARD = (sys.executable, "-m", "cocoshard")
+BASELINE = (sys.executable, HERE / "baselines.py")
+PREPARE = (
+    sys.executable,
+    "-c",
+    "import sys, cocoshard; builder = cocoshard.load_dataset_builder(sys.argv[1]); "
+    "builder.download_and_prepare(sys.argv[2], file_format='parquet')",
+)
+SOURCES = {
+    "photographs": "--images 5000",
+    "annotations": "--images 118287 --tiny",
+    "rich annotations": "--images 118287 --tiny --rich",
+    "50,000 photographs": "--images 50000",
+    "400 images of 25 MB": "--images 400 --megabytes 25",
+}
+
+
+class Bench:
+    def __init__(self, work: Path, repeats: int) -> None:
+        self.work, self.repeats = work, repeats
+        self.out = work / "out"
+        self.runs: dict[str, list[tuple[Figures, float | None]]] = {}
+
+    def source(self, name: str) -> Path:
+        folder = self.work / name.replace(" ", "-").replace(",", "")
+        if not (folder / "world_annotations.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            command = [sys.executable, HERE / "make_source.py", folder, *SOURCES[name].split()]
+            subprocess.run(command, check=True, stdout=sys.stderr)
+        return folder
+
+    def time(
+        self,
+        title: str,
+        command: Sequence[object],
+        reads: Sequence[Path] = (),
+        writes: Path | None = None,
+    ) -> None:
+        if writes:
+            shutil.rmtree(writes, ignore_errors=True)
+        os.sync()
+        for folder in reads:
+            warm(folder)
+        figures = measure(command)
+        size = sum(map(os.path.getsize, files_of(writes))) / 1e6 if writes else None
+        print(f"{title}: {figures.seconds:.1f} s, {figures.megabytes:.0f} MB", file=sys.stderr)
+        self.runs.setdefault(title, []).append((figures, size))
+
+    def build(self, title: str, program: Sequence[object], source: Path) -> None:
+        self.time(title, (*program, source, self.out), [source], self.out)
+
+    def report(self, lane: str) -> None:
+        """Times are also given as multiples of the first line's."""
+        print(f"\n| {lane} | Seconds | Range | Ratio | Peak MB | Output MB |")
+        print("|---|--:|--:|--:|--:|--:|")
+        first = None
+        for title, runs in self.runs.items():
+            times = [figures.seconds for figures, _ in runs]
+            seconds, size = statistics.median(times), runs[-1][1]
+            memory = statistics.median(figures.megabytes for figures, _ in runs)
+            first = first or seconds
+            spread, output = f"{min(times):.1f}-{max(times):.1f}", f"{size:,.0f}" if size else ""
+            print(
+                f"| {title} | {seconds:.1f} | {spread} | {seconds / first:.2f} | {memory:,.0f} | {output} |",
+                flush=True,
+            )
+        self.runs.clear()
+
+    def rivals(self, source: Path) -> None:
+        self.build("textbook builder", (*BASELINE, "generator"), source)
+        self.build("one-off script", (*BASELINE, "script"), source)
+        self.build("plain copy", (*BASELINE, "copy"), source)
+        self.build("`download_and_prepare`", PREPARE, source)
+        master = (*COCOSHARD, "master", "--src_root", source, "--out_dir", self.out)
+        self.time("`master`", master, [source], self.out)
+
+    def photographs(self) -> None:
+        source = self.source("photographs")
+        for _ in range(self.repeats):
+            self.build("`build`", (*COCOSHARD, "build"), source)
+            self.rivals(source)
+        self.report("Photographs")
+
+    def annotations(self) -> None:
+        source, rich = self.source("annotations"), self.source("rich annotations")
+        out, back = self.out, self.work / "back"
+        for _ in range(self.repeats):
+            self.build("`build`", (*COCOSHARD, "build"), source)
+            self.time("`build` again, no change", (*COCOSHARD, "build", source, out), [source])
+            self.time("`export`", (*COCOSHARD, "export", out, back), [out], back)
+            self.time("`verify`", (*COCOSHARD, "verify", out), [out])
+            self.time(
+                "`verify --against`",
+                (*COCOSHARD, "verify", out, "--against", source),
+                [out, source],
+            )
+            self.time("`write-state`", (*COCOSHARD, "write-state", out), [out])
+            self.rivals(source)
+            self.build("`build`, rich variant", (*COCOSHARD, "build"), rich)
+        shutil.rmtree(back)
+        self.report("Annotations")
+        sizes = [sum(f.stat().st_size for f in s.glob("*.json")) / 1e6 for s in (source, rich)]
+        print(f"\nJSON: {sizes[0]:.0f} MB, and {sizes[1]:.0f} MB in the rich variant.")
+
+    def scale(self) -> None:
+        names = ("photographs", "50,000 photographs", "400 images of 25 MB")
+        for name in names:  # One source at a time, since the page cache cannot hold them all.
+            for _ in range(self.repeats):
+                self.build(name, (*COCOSHARD, "build"), self.source(name))
+        self.report("Scale: `build`")
+
+    def s3(self) -> None:
+        import s3fs
+
+        minio = os.environ.get("MINIO") or shutil.which("minio")
+        if not minio:
+            raise SystemExit("The s3 lane needs MinIO: put `minio` on PATH, or its path in MINIO.")
+        source = self.source("photographs")
+        shutil.rmtree(self.out, ignore_errors=True)
+        with slow_s3(minio, self.out) as endpoint:
+            fs = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
+            fs.mkdir("bench")
+            fs.put(str(source), "bench/source", recursive=True, batch_size=16)
+            for _ in range(self.repeats):
+                self.time(
+                    "`build`",
+                    (*COCOSHARD, "build", "s3://bench/source", "s3://bench/out"),
+                    [self.out],
+                )
+                fs.rm("bench/out", recursive=True)
+                self.time(
+                    "fetching the images one by one",
+                    (*BASELINE, "fetch", "s3://bench/source"),
+                    [self.out],
+                )
+        self.report("S3 to S3, 20 ms a request")
+
+
+def main() -> None:
+    lanes = ["photographs", "annotations", "scale", "s3"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lanes", nargs="*", default=lanes, help=f"any of {', '.join(lanes)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 35 GB for all")
+    args = parser.parse_args()
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_UPDATE_DOWNLOAD_COUNTS="0",
+    )
+    bench = Bench(args.work.resolve(), args.repeats)
+    for lane in args.lanes:
+        getattr(bench, lane)()
+    shutil.rmtree(bench.out, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
