@@ -49,6 +49,6 @@ def files_of(folder: Path) -> list[str]:
 def warm(folder: Path) -> None:
     """Read a folder into the page cache, so that no run pays for the disk and another does not."""
     for path in files_of(folder):
-        with open(path, "rb", buffering=0) as file:
+        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             while file.read(1 << 20):
                 pass

@@ -1,9 +1,14 @@
 """Settings for processes that are cocoshard's own. The library never applies them to a user's."""
 
+import ctypes
 import logging
 import os
 import sys
 import warnings
+from contextlib import suppress
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_pinned: list[float] = []
 
 
 def prepare_process() -> None:
@@ -12,6 +17,16 @@ def prepare_process() -> None:
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
     # Nothing here multiplies matrices, and each of these threads reserves memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def keep_freed_memory() -> None:
+    """Each batch would give its memory back to the system, and the next fault it in again."""
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has these settings.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    # Python's own allocator has no setting, but keeps an arena for as long as one object is in it.
+    _pinned.extend(list(map(float, range(400_000)))[::16_000])
 
 
 def hide_pandas() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from cocoshard.base.errors import CocoshardError, UsageError
-from cocoshard.base.startup import hide_pandas, prepare_process
+from cocoshard.base.startup import hide_pandas, keep_freed_memory, prepare_process
 from cocoshard.base.version import VERSION
 from cocoshard.cli import convert, hub, parquet, preview
 from cocoshard.cli.printing import printable
@@ -62,4 +62,5 @@ def main() -> None:
     is_plain = not any("--scheduler" in word or "hf://" in word for word in sys.argv)
     if is_plain and sys.argv[1:2] in (["build"], ["check"], ["master"]):
         hide_pandas()
+        keep_freed_memory()
     program(prog_name="cocoshard")

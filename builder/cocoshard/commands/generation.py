@@ -14,6 +14,7 @@ from cocoshard.base.options import PathLike, SourceOptions, SplitOptions, Storag
 from cocoshard.base.problems import Problem, require_none, summarize
 from cocoshard.base.values import Record, digest
 from cocoshard.base.version import VERSION
+from cocoshard.commands.hub_build import build_on_hub
 from cocoshard.join.batches import Conversion, conversions, to_batches
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source, read_source
@@ -23,7 +24,7 @@ from cocoshard.output.manifest import Manifest
 from cocoshard.shards.pipeline import Settings, run_build
 from cocoshard.source.listing import Listing, list_source
 from cocoshard.storage.local import LocalStore
-from cocoshard.storage.places import open_store
+from cocoshard.storage.places import is_hub_url, open_store
 from cocoshard.storage.sharing import copyable
 
 _logger = logging.getLogger("cocoshard")
@@ -112,7 +113,10 @@ class LiveSource:
 
     def build(self, output: PathLike, storage: StorageOptions, settings: Settings) -> Manifest:
         settings = replace(settings, splitting=self._splitting, strict=self._strict)
-        outcome = run_build(self._list, open_store(output, storage), settings, self._read)
+        if is_hub_url(output):
+            _, outcome = build_on_hub(self._list, output, storage, settings, self._read)
+        else:
+            outcome = run_build(self._list, open_store(output, storage), settings, self._read)
         _announce(outcome.problems, self._strict)
         return outcome.manifest
 

@@ -11,7 +11,7 @@ import xxhash
 from cocoshard.output.manifest import Format
 
 # Far below the 300 MB that the Hub's viewer will scan, and enough for dictionaries to pay.
-ROW_GROUP_BYTES = 24 << 20
+ROW_GROUP_BYTES = 16 << 20
 
 
 class BatchWriter(Protocol):

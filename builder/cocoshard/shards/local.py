@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from cocoshard.base.progress import Advance
 from cocoshard.shards.process import EncoderProcess
 from cocoshard.shards.task import Encoder, ShardPlan, Written, encode_shard, write_shard
+from cocoshard.source.listing import Listing
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
 
@@ -16,12 +17,35 @@ from cocoshard.storage.store import Store
 _WORTH_A_PROCESS = 6 << 20
 
 
-def run_locally(
-    store: Store, workers: int, plans: Sequence[ShardPlan], advance: Advance
-) -> Generator[tuple[ShardPlan, Written], None, None]:
+class LocalRunner:
     """Only encoding moves to other processes, so storage options never need to be pickled."""
-    workers = max(1, min(workers, len(plans)))
-    processes = [EncoderProcess() for _ in range(workers - 1)] if _suits_processes(plans) else []
+
+    def __init__(self, store: Store, workers: int, listing: Listing) -> None:
+        self._store, self._workers = store, workers
+        self._suits_processes = workers > 1 and _suits_processes(listing)
+        # The first one imports its libraries while this process reads the JSON.
+        self._processes = [EncoderProcess()] if self._suits_processes else []
+
+    def __call__(
+        self, plans: Sequence[ShardPlan], advance: Advance
+    ) -> Generator[tuple[ShardPlan, Written], None, None]:
+        workers = max(1, min(self._workers, len(plans)))
+        while self._suits_processes and len(self._processes) < workers - 1:
+            self._processes.append(EncoderProcess())
+        return _run(self._store, workers, self._processes[: workers - 1], plans, advance)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.close()
+
+
+def _run(
+    store: Store,
+    workers: int,
+    processes: Sequence[EncoderProcess],
+    plans: Sequence[ShardPlan],
+    advance: Advance,
+) -> Generator[tuple[ShardPlan, Written], None, None]:
     encoders: queue.SimpleQueue[Encoder] = queue.SimpleQueue()
     for lane in range(workers):
         encoders.put(processes[lane] if lane < len(processes) else encode_shard)
@@ -51,14 +75,12 @@ def run_locally(
         for process in processes:
             process.stop()
         pool.shutdown(cancel_futures=True)
-        for process in processes:
-            process.close()
 
 
-def _suits_processes(plans: Sequence[ShardPlan]) -> bool:
-    """Remote images leave the cores idle anyway, and their client may not survive pickling."""
-    json_bytes = sum(int(plan.rows.annotation_bytes.sum()) + 200 * len(plan.rows) for plan in plans)
+def _suits_processes(listing: Listing) -> bool:
+    """A remote source's client may not survive pickling."""
+    files = listing.tree.files
+    json_bytes = sum(entry.size for path, entry in files.items() if path.endswith(".json"))
     if json_bytes < _WORTH_A_PROCESS or not sys.executable or getattr(sys, "frozen", False):
         return False
-    volumes = {e.volume for plan in plans for e in (*plan.rows.pictures, *plan.rows.masks) if e}
-    return all(isinstance(volume.store, LocalStore) for volume in volumes)
+    return all(isinstance(v.store, LocalStore) for v in {entry.volume for entry in files.values()})

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from cocoshard.output.manifest import Format, Manifest, class_counts
 from cocoshard.output.plan import DEFAULT_MAX_SHARD_SIZE
 from cocoshard.output.reading import Dataset, Finding, encode_problems
 from cocoshard.output.transaction import Transaction, changing
-from cocoshard.shards.local import run_locally
+from cocoshard.shards.local import LocalRunner
 from cocoshard.shards.origin import origin_of
 from cocoshard.shards.schedule import Leftovers, Runner, gather_shards, plan_shards
 from cocoshard.source.listing import Listing
@@ -92,7 +92,8 @@ class _Build:
             self._require_no_problems(problems)
             transaction.clear_dead_run()
             return Outcome(previous, 0, problems)
-        return self._write(read(self.listing), leftovers)
+        with self._runner() as runner:
+            return self._write(read(self.listing), leftovers, runner)
 
     def _leftovers(self) -> Leftovers | None:
         """None if they are lost, and then every shard is encoded again to find them."""
@@ -104,7 +105,7 @@ class _Build:
                 )
         return None
 
-    def _write(self, source: Source, leftovers: Leftovers | None) -> Outcome:
+    def _write(self, source: Source, leftovers: Leftovers | None, runner: Runner) -> Outcome:
         transaction, previous = self.transaction, self.transaction.previous
         problems = list(source.problems)
         division = divide(source, self.splitting, self._settled_groups(), problems.append)
@@ -114,7 +115,7 @@ class _Build:
         how = conversions(source, division.rows, names, self.listing.options.exif)
         splits = {split: (rows, how[split]) for split, rows in division.rows.items()}
         plans = plan_shards(transaction, source, splits, self.formats, self.max_shard_size)
-        gathered = gather_shards(transaction, plans, leftovers, self._runner())
+        gathered = gather_shards(transaction, plans, leftovers, runner)
 
         shards = tuple(written.shard for written in gathered.shards)
         if self.splitting:
@@ -169,13 +170,13 @@ class _Build:
         if self.settings.strict:
             require_none(problems)
 
-    def _runner(self) -> Runner:
+    def _runner(self) -> AbstractContextManager[Runner]:
         store, settings = self.transaction.store, self.settings
         if settings.cluster is None:
-            return partial(run_locally, store, settings.workers)
+            return closing(LocalRunner(store, settings.workers, self.listing))
         from cocoshard.shards.cluster import run_on_cluster
 
-        return partial(run_on_cluster, store, settings.cluster)
+        return nullcontext(partial(run_on_cluster, store, settings.cluster))
 
 
 def _require_apart(listing: Listing, store: Store) -> None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from cocoshard.base.errors import CocoshardError
 from cocoshard.base.progress import Advance
-from cocoshard.base.startup import hide_pandas, prepare_process
+from cocoshard.base.startup import hide_pandas, keep_freed_memory, prepare_process
 from cocoshard.shards.task import ShardPlan, Written, encode_shard
 
 # Ctrl-C is the parent's to handle.
@@ -67,6 +67,7 @@ def serve() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     prepare_process()
     hide_pandas()
+    keep_freed_memory()
 
     def send(reply: object) -> None:
         try:

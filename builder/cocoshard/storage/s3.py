@@ -10,7 +10,7 @@ from cocoshard.storage.remote import RemoteStore
 from cocoshard.storage.store import Stat
 
 # s3fs's defaults hold up to 500 MB for each upload.
-_UPLOAD = {"chunksize": 16 << 20, "max_concurrency": 2}
+_UPLOAD = {"chunksize": 8 << 20, "max_concurrency": 4}
 _CLIENT_CONFIG = {
     "max_pool_connections": 128,
     # `faults.retrying` repeats whole operations; botocore's ten attempts would make a wrong
@@ -18,10 +18,17 @@ _CLIENT_CONFIG = {
     "retries": {"total_max_attempts": 1},
     # Completing an upload or copying a large shard can outlast s3fs's 15 seconds.
     "read_timeout": 60,
+    # Signed URLs would otherwise get a form that newer buckets refuse.
+    "signature_version": "s3v4",
 }
 
 
 class S3Store(RemoteStore):
+    _fetcher: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_fetcher": None}
+
     def _client_options(self) -> dict[str, Any]:
         options = super()._client_options()
         return {**options, "config_kwargs": {**_CLIENT_CONFIG, **options.get("config_kwargs", {})}}
@@ -65,26 +72,22 @@ class S3Store(RemoteStore):
         return Stat(head["ContentLength"], head["ETag"])
 
     def read_unchanged(self, path: str, size: int, stamp: str) -> bytes | None:
-        # One request, whose reply carries the ETag; `fs.cat_file` makes two and drops it.
-        from fsspec.asyn import sync
+        import asyncio
 
-        async def fetch(full: str) -> bytes | None:
-            bucket, _, key = full.partition("/")
-            client = await self.fs.get_s3(bucket)
-            try:
-                reply = await client.get_object(Bucket=bucket, Key=key, **self.fs.req_kw)
-            except client.exceptions.ClientError as error:
-                from s3fs.errors import translate_boto_error
+        from cocoshard.storage.s3_fetch import Fetcher
 
-                raise translate_boto_error(error) from error
-            async with reply["Body"] as body:
-                data: bytes = await body.read()
-            return data if reply["ETag"].strip('"') == stamp.strip('"') else None
+        if self._fetcher is None or self._fetcher.fs is not self.fs:
+            self._fetcher = Fetcher(self.fs)
+
+        def fetch(full: str) -> tuple[bytes, str]:
+            getting = self._fetcher.get(*full.split("/", 1))
+            return asyncio.run_coroutine_threadsafe(getting, self.fs.loop).result()
 
         try:
-            return self._call("read", path, lambda full: sync(self.fs.loop, fetch, full))  # type: ignore[no-any-return]
+            data, etag = self._call("read", path, fetch)
         except MissingFileError:
             return None
+        return data if len(data) == size and etag.strip('"') == stamp.strip('"') else None
 
     def write(self, path: str, data: bytes) -> None:
         self._call("write", path, lambda full: self.fs.pipe_file(full, data))

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# More for pip to install, such as datasets==3.6.0; and more for pytest and the benchmark.
+PINS ?=
+PYTEST ?=
+BENCH ?=
+
+.PHONY: demo test lint bench install
+
+demo: install
+	$(BIN)/cocoshard sample demo/my-coco
+	$(BIN)/cocoshard build demo/my-coco demo/out
+	$(BIN)/cocoshard verify demo/out --against demo/my-coco
+	$(BIN)/python examples/show_row.py demo/out
+
+test: install
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/run.py $(BENCH)
+
+install: $(VENV)/installed
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]' $(PINS)
+	touch $@
