@@ -75,10 +75,8 @@ class Bench:
             memory = statistics.median(figures.megabytes for figures, _ in runs)
             first = first or seconds
             spread, output = f"{min(times):.1f}-{max(times):.1f}", f"{size:,.0f}" if size else ""
-            print(
-                f"| {title} | {seconds:.1f} | {spread} | {seconds / first:.2f} | {memory:,.0f} | {output} |",
-                flush=True,
-            )
+            timing = f"{seconds:.1f} | {spread} | {seconds / first:.2f}"
+            print(f"| {title} | {timing} | {memory:,.0f} | {output} |", flush=True)
         self.runs.clear()
 
     def rivals(self, source: Path) -> None:

@@ -1,6 +1,5 @@
 """MinIO on loopback, behind a proxy that delays each request as a distant bucket would."""
 
-import asyncio
 import os
 import socket
 import subprocess
@@ -21,38 +20,38 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-async def _relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay: float) -> None:
+def _relay(source: socket.socket, target: socket.socket, delay: float) -> None:
+    """Plain threads and one buffer, since the proxy shares the cores with what it measures."""
+    buffer = bytearray(1 << 20)
     with suppress(OSError):
-        while data := await reader.read(1 << 20):
-            if delay and data.startswith(_METHODS):
-                await asyncio.sleep(delay)
-            writer.write(data)
-            await writer.drain()
-    writer.close()
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while size := source.recv_into(buffer):
+            if delay and buffer.startswith(_METHODS):
+                time.sleep(delay)
+            target.sendall(memoryview(buffer)[:size])
+        target.shutdown(socket.SHUT_WR)
 
 
-async def _proxy(port: int, upstream: int) -> None:
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        replies, requests = await asyncio.open_connection("127.0.0.1", upstream, limit=1 << 20)
-        await asyncio.gather(_relay(reader, requests, DELAY_SECONDS), _relay(replies, writer, 0))
-
-    server = await asyncio.start_server(serve, "127.0.0.1", port, limit=1 << 20, backlog=256)
-    await server.serve_forever()
+def _proxy(listener: socket.socket, upstream: int) -> None:
+    while True:
+        client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", upstream))
+        for ends in ((client, server, DELAY_SECONDS), (server, client, 0)):
+            threading.Thread(target=_relay, args=ends, daemon=True).start()
 
 
 @contextmanager
 def slow_s3(minio: str, folder: Path) -> Iterator[str]:
     """Points this process's AWS settings at the proxy, and yields MinIO's own endpoint."""
-    port, proxy_port = _free_port(), _free_port()
+    port, listener = _free_port(), socket.create_server(("127.0.0.1", 0), backlog=256)
     command = [minio, "server", str(folder), "--address", f"127.0.0.1:{port}", "--quiet"]
     settings = {"MINIO_ROOT_USER": _KEY, "MINIO_ROOT_PASSWORD": _SECRET}
     settings |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
     os.environ.update(
         AWS_ACCESS_KEY_ID=_KEY,
         AWS_SECRET_ACCESS_KEY=_SECRET,
-        AWS_ENDPOINT_URL=f"http://127.0.0.1:{proxy_port}",
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{listener.getsockname()[1]}",
     )
-    threading.Thread(target=lambda: asyncio.run(_proxy(proxy_port, port)), daemon=True).start()
+    threading.Thread(target=_proxy, args=(listener, port), daemon=True).start()
     with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL) as server:
         try:
             for _ in range(300):

@@ -52,7 +52,8 @@ SEEDS = {
     + [("images/1.jpg", picture(format=f)) for f in ("GIF", "BMP", "PPM", "JPEG2000")],
 }
 _TOKENS = [
-    *b'{ } [ ] " , : ; \\ - . null true NaN 1e999 -1 0 [] {} "" \\ud800 \\u0000 \xff \x00 \xff\xff\xff\xff'.split(),
+    *b'{ } [ ] " , : ; \\ - . null true'.split(),
+    *b'NaN 1e999 -1 0 [] {} "" \\ud800 \\u0000 \xff \x00 \xff\xff\xff\xff'.split(),
     *(b"\n", b"\r", b"\t", b"9" * 30, b"9" * 5000, b"[" * 120, b"\x7f\xff\xff\xff", b"\0\0\0\0"),
 ]
 _VALUES = [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import SourceChangedError
 from cocoshard.storage.local import LocalStore
-from cocoshard.storage.store import UNSTAMPED, Store
+from cocoshard.storage.store import UNSTAMPED, Stat, Store
 
 BLOCK_BYTES = 8 << 20
 
@@ -107,7 +107,7 @@ def is_as_listed(store: Store, path: str, size: int, stamp: str) -> bool:
     if now.stamp == stamp or UNSTAMPED in stamp:
         return True
     # Some file systems describe a file in other words when they list it.
-    return (path, (size, stamp)) in store.walk(posixpath.dirname(path), lambda _: False)
+    return (path, Stat(size, stamp)) in store.walk(posixpath.dirname(path), lambda _: False)
 
 
 @dataclass

@@ -21,10 +21,10 @@ class ReadOnly:
 class HubFolder(ReadOnly, RemoteStore):
     """Any folder of any repo, such as one that holds a COCO source."""
 
-    def _find(self, full: str) -> dict[str, Any]:
+    def _ls(self, full: str) -> list[dict[str, Any]]:
         try:
-            return super()._find(full)
+            return super()._ls(full)
         except OSError as error:
             if type(error).__name__ == "EntryNotFoundError":  # From clients before 1.0.
-                return {}
+                return []
             raise

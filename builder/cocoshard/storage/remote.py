@@ -73,7 +73,7 @@ class RemoteStore(Store):
     ) -> Iterator[tuple[str, Stat]]:
         # Not `fs.find`, which takes a listing that failed for an empty folder.
         try:
-            found = self._call("list", folder, lambda full: self.fs.ls(full, detail=True))
+            found = self._call("list", folder, self._ls)
         except MissingFileError:
             return
         root = self._full("").strip("/")
@@ -83,6 +83,9 @@ class RemoteStore(Store):
                 yield path, _stat(info)
             elif path != folder and enter(path):
                 yield from self.walk(path, enter)
+
+    def _ls(self, full: str) -> list[dict[str, Any]]:
+        return list(self.fs.ls(full, detail=True))
 
     def stat(self, path: str) -> Stat | None:
         try:

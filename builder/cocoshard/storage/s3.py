@@ -30,8 +30,13 @@ class S3Store(RemoteStore):
         return {**super().__getstate__(), "_fetcher": None}
 
     def _client_options(self) -> dict[str, Any]:
-        options = super()._client_options()
-        return {**options, "config_kwargs": {**_CLIENT_CONFIG, **options.get("config_kwargs", {})}}
+        from botocore.config import Config
+
+        options, config = super()._client_options(), dict(_CLIENT_CONFIG)
+        if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
+            # TLS or the signature guards an upload already, and many servers refuse the extra CRC.
+            config["request_checksum_calculation"] = "when_required"
+        return {**options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
 
     def _connect(self, fs: Any) -> None:
         fs.connect()
@@ -81,7 +86,8 @@ class S3Store(RemoteStore):
 
         def fetch(full: str) -> tuple[bytes, str]:
             getting = self._fetcher.get(*full.split("/", 1))
-            return asyncio.run_coroutine_threadsafe(getting, self.fs.loop).result()
+            data, etag = asyncio.run_coroutine_threadsafe(getting, self.fs.loop).result()
+            return data, etag
 
         try:
             data, etag = self._call("read", path, fetch)
