@@ -164,3 +164,31 @@ def test_options_may_name_files_outside_the_source(tmp_path, out):
     assert cocoshard.build(tmp_path / "s", out, **options).rows == {"validation": 1}
     assert parquet_rows(out)[0]["image"] == {"bytes": VAL, "path": "right/a.jpg"}
     assert cocoshard.verify(out, against=tmp_path / "s", **options)
+
+
+def test_folders_name_the_splits_when_their_files_share_a_name(tmp_path):
+    files = {"train/crash_test.json": ONE, "valid/crash_test.json": ONE}
+    files |= {"train/a.jpg": TRAIN, "valid/a.jpg": VAL}
+    built = build_folder(write_files(tmp_path / "s", files))
+    assert {s: parquet_rows(built.folder, s)[0]["image"]["bytes"] for s in BOTH} == BOTH
+
+
+def test_the_suggested_options_keep_the_training_file_for_training(tmp_path):
+    files = {"other.json": ONE, "train.json": ONE, "a.jpg": TRAIN}
+    with pytest.raises(cocoshard.CocoshardError, match="train=train.json .*test=other.json"):
+        build_folder(write_files(tmp_path / "s", files))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "/data/local-files/?d=a.jpg",
+        "/data/local-files/?d=shoot%5Ca.jpg",
+        "https://store.example/b/a.jpg?Signature=x/y",
+        " a.jpg ",
+    ],
+)
+def test_a_link_or_a_padded_name_finds_its_picture(tmp_path, name):
+    files = {"result.json": coco([image(1, name)]), "images/a.jpg": TRAIN, "images/b.jpg": VAL}
+    row = build_folder(write_files(tmp_path / "s", files)).rows[0]
+    assert (row["file_name"], row["image"]["bytes"]) == (name, TRAIN)

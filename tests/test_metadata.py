@@ -214,3 +214,56 @@ def test_exported_text_cannot_run_as_a_formula(tmp_path):
             ["2.jpg", "''-x", "2"],
         ]
     assert build_folder(built.export()).column("=v") == ["=SUM(A1)", "'-x"]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("3fa2b1c4-a.jpg", "a.jpg"),
+        ("3fa2b1c4__a.jpg", "A"),
+        ("IMG-1-_JPG.rf.0f3c.jpg", "IMG (1).JPG"),
+        ("my-cat-v2_png.rf.0f3c.jpg", "my cat.v2.png"),
+        ("a b.jpg", "a\xa0b.jpg"),
+        ("9.41\u202fAM.jpg", "9.41 AM.jpg"),
+    ],
+)
+def test_a_key_joins_the_name_that_a_tool_made_of_it(tmp_path, name, key):
+    data = coco([image(1, name), image(2)])
+    assert with_table(tmp_path, f"filename,v\n{key},x\n", data=data).column("v") == ["x", None]
+
+
+def test_an_image_id_column_of_stems_is_not_taken_for_ids(tmp_path):
+    data = coco([image(n, f"{n + 1}.jpg") for n in range(3)])
+    built = with_table(tmp_path, "image_id,v\n1,a\n2,b\n3,c\n", data=data)
+    assert built.column("v") == ["a", "b", "c"]
+    assert build_folder(built.export()).column("v") == ["a", "b", "c"]
+
+
+def two_splits_counting_from_one(folder, tables):
+    files = {"train/c.json": coco([image(1, "a.jpg"), image(2, "b.jpg")])}
+    files |= {"valid/c.json": coco([image(1, "c.jpg")]), "valid/c.jpg": picture(3)}
+    files |= {"train/a.jpg": picture(1), "train/b.jpg": picture(2)}
+    return write_files(folder, files | tables)
+
+
+def test_an_id_that_two_pictures_have_is_not_guessed_at(tmp_path):
+    tables = {"metadata.csv": "image_id,v\n1,x\n2,y\n"}
+    built = build_folder(two_splits_counting_from_one(tmp_path / "a" / "s", tables))
+    assert [row["v"] for row in parquet_rows(built.folder, "train")] == [None, "y"]
+    assert built.result.problems["metadata-unmatched-row"] == 1
+    tables = {"metadata.csv": "image_id,v\n1,x\n"}
+    with pytest.raises(cocoshard.CocoshardError, match="id '1'.*`split` column"):
+        build_folder(two_splits_counting_from_one(tmp_path / "b" / "s", tables))
+
+
+def test_a_table_of_ids_for_each_split_survives_export(tmp_path):
+    tables = {"train/metadata.csv": "image_id,v\n1,x\n", "valid/metadata.csv": "image_id,v\n1,z\n"}
+    built = build_folder(two_splits_counting_from_one(tmp_path / "s", tables))
+    for folder in (built.folder, build_folder(built.export()).folder):
+        assert [parquet_rows(folder, s)[0]["v"] for s in ("train", "validation")] == ["x", "z"]
+
+
+@pytest.mark.parametrize(("depth", "counts"), [("1,5", ["1.200", "3"]), ("1.5", [1.2, 3.0])])
+def test_a_point_beside_decimal_commas_is_not_read_as_a_fraction(tmp_path, depth, counts):
+    built = with_table(tmp_path, f"filename;n;depth\n1.jpg;1.200;{depth}\n2.jpg;3;\u22122\n")
+    assert (built.column("n"), built.column("depth")) == (counts, [1.5, -2.0])

@@ -12,6 +12,9 @@ from cocoshard.source.tree import path_parts
 
 # Roboflow renames `a.jpg` to `a_jpg.rf.<hash>.jpg`, once for each augmented copy.
 _ROBOFLOW_NAME = re.compile(r"(.+)_(\w{3,4})\.rf\.[0-9a-z]+\.\w+")
+# Label Studio puts eight hex digits before the name of an upload.
+_UPLOAD_NAME = re.compile(r"[0-9a-f]{8}(?:-|__)(.+)")
+_PUNCTUATION = re.compile(r"\W+")
 
 
 class KeyIndex:
@@ -33,8 +36,28 @@ class KeyIndex:
             return ()
         fits = self._tails.get(tails[0]) or next(filter(None, map(self._wholes.get, tails)), None)
         if not fits:
-            return self._renamed.get(tails[-1], ())
-        return sorted(fits) if len({self._file(item) for item in fits}) == 1 else ()
+            fits = self._uploads.get(tails[-1])
+        if not fits:
+            return self._by_roboflow_name(tails[-1])
+        return sorted(fits) if self.are_one_picture(fits) else ()
+
+    def are_one_picture(self, items: Sequence[int]) -> bool:
+        return len(set(map(self._file, items))) == 1
+
+    def stem_count(self, keys: Iterable[str]) -> int:
+        """How many keys are a name without its folder and ending; far cheaper than `by_path`."""
+        names = (self._images.names[item] for item in self._items)
+        stems = {name.rpartition("/")[2].rpartition(".")[0] for name in names}
+        return sum(key in stems for key in keys if key)
+
+    def _by_roboflow_name(self, name: str) -> Sequence[int]:
+        if not self._renamed:
+            return ()
+        # Roboflow also turns spaces, brackets and inner points into hyphens.
+        stem, ending = posixpath.splitext(name)
+        return self._renamed.get(name) or self._renamed.get(
+            _PUNCTUATION.sub("-", stem) + ending, ()
+        )
 
     def _file(self, item: int) -> str:
         picture = self._images.pictures[item]
@@ -72,6 +95,12 @@ class KeyIndex:
         """The picture's path from one folder above its name, such as `train/1.jpg`."""
         depth = len(path_parts(self._images.names[item])) + 1
         return _tails(self._file(item))[-depth:][:1]
+
+    @cached_property
+    def _uploads(self) -> dict[str, list[int]]:
+        names = ((self._images.names[i].replace("\\", "/"), i) for i in self._items)
+        matches = ((_UPLOAD_NAME.fullmatch(posixpath.basename(name)), i) for name, i in names)
+        return _grouped((form, item) for m, item in matches if m for form in _forms([folded(m[1])]))
 
     @cached_property
     def _renamed(self) -> dict[str, list[int]]:

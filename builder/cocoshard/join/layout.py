@@ -50,6 +50,7 @@ def place_files(found: Sequence[tuple[Document, str | None]], chosen: bool) -> l
         rivals[file.split, file.task].append(file.path)
     for (split, task), paths in rivals.items():
         if len(paths) > 1 and not chosen:
+            paths.sort(key=lambda path: mentioned_split(path) != "train")
             raise SourceError(
                 f"Found {len(paths)} {task} files for the {split} split: {listed(paths)}. Choose "
                 f"with --annotations {paths[0]}, or give each a split: "
@@ -102,9 +103,15 @@ def _splits(paths: list[str]) -> list[str]:
             return split_name(posixpath.basename(_base(path)))
         return None
 
+    def folder_meaning(path: str) -> str | None:
+        return next(filter(None, map(exact_meaning, path.split("/")[-2::-1])), None)
+
     def standard_name(path: str) -> str | None:
-        folders = path.split("/")[-2::-1]
-        by_folder = next(filter(None, map(exact_meaning, folders)), None)
+        by_folder = folder_meaning(path)
+        # A name that the folders of several splits share, like `crash_test.json`, names none.
+        twins = (p for p in paths if posixpath.basename(p) == posixpath.basename(path))
+        if by_folder and any(folder_meaning(p) not in (None, by_folder) for p in twins):
+            return by_folder
         by_words = mentioned_split(posixpath.basename(_base(path))) if len(bases) > 1 else None
         return mentioned_split(_stem(path)) or by_folder or by_words
 

@@ -119,16 +119,24 @@ def images_of_rows(table: Table, images: Images, items: Sequence[int]) -> list[S
 
     def by_name() -> list[Sequence[int]]:
         exact = list(map(index.by_name, table.keys))
-        return [fits or index.by_path(key) for fits, key in zip(exact, table.keys, strict=True)]
+        loose = [fits or index.by_path(key) for fits, key in zip(exact, table.keys, strict=True)]
+        return _narrowed_by_split(table, images, loose)
 
     def by_id() -> list[Sequence[int]]:
-        return list(map(index.by_id, table.keys))
+        matches = _narrowed_by_split(table, images, list(map(index.by_id, table.keys)))
+        # Splits often each count from 0, and then an id alone does not say which picture.
+        return [fits if len(fits) < 2 or index.are_one_picture(fits) else () for fits in matches]
 
     likely, other = (by_id, by_name) if table.key_is_id else (by_name, by_id)
     matches = likely()
     if not any(matches):
-        matches = other()
-    return _narrowed_by_split(table, images, matches)
+        return other()
+    if table.key_is_id and not all(matches):
+        # Kaggle's `image_id` is the file's stem, which can be another image's id by chance.
+        known = sum(1 for key in table.keys if index.by_id(key))
+        if index.stem_count(table.keys) > known:
+            return other()
+    return matches
 
 
 def match_rows(
@@ -137,6 +145,11 @@ def match_rows(
     """The row of each image that has one."""
     matches = images_of_rows(table, images, items)
     if table.keys and items and not any(matches):
+        if shared := next(filter(KeyIndex(images, items).by_id, table.keys), None):
+            raise SourceError(
+                f"{table.name} does not say which images its rows are for: several splits have "
+                f"an image with the id {shown(shared)}. Add a `split` column, or a `filename` one."
+            )
         ours = images.ids[items[0]] if table.key_is_id else images.names[items[0]]
         raise SourceError(
             f"No key of {table.name} matches an image: its column {shown(table.key)} holds "

@@ -11,6 +11,8 @@ from cocoshard.source.delimited import unguard_formula
 _DECIMAL = re.compile(
     r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]+(?:[eE][-+]?[0-9]{1,3})?|[1-9](?:[eE][-+][0-9]{1,3}))"
 )
+_COMMA_DECIMAL = re.compile(r"-?[0-9][0-9.]*,[0-9]+")
+_POINT_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -20,11 +22,22 @@ def text_cells(cells: Sequence[str]) -> list[str | None]:
 
 
 def typed_cells(cells: Sequence[str], decimal_comma: bool) -> list[Any]:
-    filled = {cell: bare for cell in set(cells) if (bare := cell.strip())}
+    filled = {cell: bare.replace("\u2212", "-") for cell in set(cells) if (bare := cell.strip())}
     meanings = _booleans(filled) or _numbers(filled)
     if not meanings and decimal_comma and not any("." in cell for cell in filled):
         meanings = _numbers({cell: bare.replace(",", ".") for cell, bare in filled.items()})
     return list(map(meanings.get, cells)) if meanings else text_cells(cells)
+
+
+def has_decimal_comma(cells: Sequence[str]) -> bool:
+    return any("," in cell and _COMMA_DECIMAL.fullmatch(cell.strip()) for cell in cells)
+
+
+def may_group_thousands(cells: Sequence[str]) -> bool:
+    """Whether there are points, and each could be the one in a German 1.200."""
+    return any("." in cell for cell in cells) and all(
+        _POINT_GROUPED.fullmatch(cell.strip()) for cell in cells if "." in cell
+    )
 
 
 def _booleans(cells: dict[str, str]) -> dict[str, Any]:

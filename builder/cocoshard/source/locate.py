@@ -1,5 +1,6 @@
 """Finding the one file that each record's name means, without guessing."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,8 @@ from urllib.parse import unquote
 from cocoshard.base.split_names import exact_meaning
 from cocoshard.source.image_root import ImageRoot
 from cocoshard.source.tree import Entry, Tree, path_parts
+
+_LOCAL_FILES = re.compile(r"/data/local-files/?\?d=([^&]+)")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,18 @@ class Wanted:
 
 def folded(text: str) -> str:
     """A name without the differences that copying between systems brings."""
-    return unicodedata.normalize("NFC", unquote(text)).casefold()
+    text = unicodedata.normalize("NFC", unquote(text)).casefold().strip()
+    # Spreadsheets and macOS screenshots hold no-break spaces, which people retype as plain ones.
+    return text if text.isascii() else text.replace("\xa0", " ").replace("\u202f", " ")
+
+
+def _without_query(name: str) -> str:
+    """The path in a signed URL, or in one of Label Studio's links to a local file."""
+    if "?" not in name:
+        return name
+    if link := _LOCAL_FILES.search(name):
+        return link[1]
+    return name.partition("?")[0] if "://" in name else name
 
 
 class TailIndex:
@@ -101,7 +115,8 @@ def _match_by_tail(
         if not lost:
             continue
         root = group.root
-        base_names = {folded(group.names[p]).replace("\\", "/").rpartition("/")[2] for p in lost}
+        names = [_without_query(group.names[position]) for position in lost]
+        base_names = {folded(name).replace("\\", "/").rpartition("/")[2] for name in names}
         paths = [
             path
             for path in tree.files
@@ -111,8 +126,7 @@ def _match_by_tail(
             and folded(path).replace("\\", "/").rpartition("/")[2] in base_names
         ]
         as_written, loosely = TailIndex(paths), TailIndex(paths, folded)
-        for position in lost:
-            name = group.names[position]
+        for position, name in zip(lost, names, strict=True):
             strict, loose = as_written.best(name), loosely.best(name)
             length, fits = loose if loose[0] > strict[0] else strict
             if 1 < len(fits) <= 64:

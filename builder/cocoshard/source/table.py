@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import dumps, id_text, loads
-from cocoshard.source.cells import text_cells, typed_cells
+from cocoshard.source.cells import has_decimal_comma, may_group_thousands, text_cells, typed_cells
 from cocoshard.source.delimited import decode_text, read_sheet, unguard_formula
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -39,9 +40,16 @@ class Table:
         return [None if value is None else id_text(value) for value in self.columns[column]]
 
     def typed(self, column: str) -> list[Any]:
-        if self.delimiter:
-            return typed_cells(self.columns[column], decimal_comma=self.delimiter == ";")
-        return self.columns[column]
+        cells = self.columns[column]
+        if not self.delimiter:
+            return cells
+        if self.delimiter == ";" and may_group_thousands(cells) and self._has_decimal_commas:
+            return text_cells(cells)  # Beside 1,5, reading 1.200 as 1.2 would be a guess.
+        return typed_cells(cells, decimal_comma=self.delimiter == ";")
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return any(map(has_decimal_comma, self.columns.values()))
 
 
 def read_table(data: bytes, name: str, key: str | None) -> Table:
