@@ -53,7 +53,7 @@ def test_a_subset(shared_dataset, out, options, passes):
         ({"where": "country=XX"}, "No row"),
         ({"where": "width=wide"}, "holds int32"),
         ({"where": "country"}, "COLUMN=VALUE"),
-        ({"split": "dev"}, "no split 'dev'.*train, validation, test"),
+        ({"split": "night"}, "no split 'night'.*train, validation, test"),
     ],
 )
 def test_a_wrong_subset(shared_dataset, out, options, message):

@@ -268,8 +268,8 @@ def test_like_restores_what_pandas_widened(tmp_path, out):
     ],
 )
 def test_values_that_no_longer_fit_stay_as_they_are(tmp_path, out, feature, values):
-    write(out / "a.parquet", image=LOST[:2], edited=[{"part": v, "label": 1} for v in values])
-    before, model = rows_in(out), like(tmp_path, edited={"part": feature, "label": LABELS})
+    write(out / "a.parquet", image=LOST[:2], edited=[{"label": 1, "part": v} for v in values])
+    before, model = rows_in(out), like(tmp_path, edited={"label": LABELS, "part": feature})
     result = cocoshard.repair(out, like=model)
     assert "'edited.part' stays" in result.warnings[0]
     assert (result.image_columns, result.label_columns) == (("image",), ("edited.label",))

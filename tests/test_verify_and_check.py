@@ -97,6 +97,7 @@ def test_check_reports_what_a_build_does_and_writes_nothing(tmp_path, out):
 
 
 def test_check_finds_leaks_and_decode_finds_cut_off_pictures(sample):
+    assert cocoshard.check(sample, decode=True).problems == {}
     shutil.copy(sample / "train/0001.jpg", sample / "test/0040.jpg")
     (sample / "val/0025.jpg").write_bytes(picture(1, (300, 300))[:-900])
     found = {p.code: p.id for p in cocoshard.check(sample, decode=True).details}

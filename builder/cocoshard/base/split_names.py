@@ -11,6 +11,7 @@ _MEANINGS = {
     "valid": "validation",
     "validate": "validation",
     "validation": "validation",
+    "dev": "validation",
     "test": "test",
     "testing": "test",
 }

@@ -50,15 +50,28 @@ def digest(value: Any) -> str:
 
 def same(a: Any, b: Any) -> bool:
     """Equality as JSON means it: 4 is 4.0 and NaN is NaN, but true is not 1."""
+    if a == b:
+        return _booleans_agree(a, b)
     if type(a) is list:
-        if type(b) is not list or len(a) != len(b):
-            return False
-        if a == b and {*map(type, a), *map(type, b)} <= {int, float}:
-            return True
-        return all(map(same, a, b))
+        return type(b) is list and len(a) == len(b) and all(map(same, a, b))
     if type(a) is dict:
         return type(b) is dict and a.keys() == b.keys() and all(same(a[k], b[k]) for k in a)
-    return (type(a) is bool) == (type(b) is bool) and bool(a == b or (a != a and b != b))
+    return bool(a != a and b != b)
+
+
+def _booleans_agree(a: Any, b: Any) -> bool:
+    """For values that Python finds equal."""
+    if type(a) is dict:
+        for key, value in a.items():
+            kind, other = type(value), b[key]
+            is_plain = kind is type(other) and kind is not list and kind is not dict
+            if not is_plain and not _booleans_agree(value, other):
+                return False
+        return True
+    if type(a) is list:
+        has_only_numbers = {int, float}.issuperset(map(type, a + b))
+        return has_only_numbers or all(map(_booleans_agree, a, b))
+    return (type(a) is bool) == (type(b) is bool)
 
 
 def id_text(value: Any) -> str:

@@ -97,6 +97,8 @@ def _scene(
         record = _annotation(shape, points, width, height, as_rle=rng.random() < 0.1)
         objects.append({"id": 10 * image_id + quarter, "image_id": image_id, **record})
         words.append(f"one {colour} {shape}")
+    if not objects:  # Or two splits would hold the same picture.
+        picture.paste((128, 128, 128), (0, 3 * height - image_id, 3 * width, 3 * height))
     file = io.BytesIO()
     picture.reduce(3).save(file, "JPEG", quality=85)
     return file.getvalue(), objects, f"{', '.join(words) or 'nothing at all'}.".capitalize()

@@ -54,6 +54,7 @@ def differences(dataset: Dataset, source: Source, strict: bool, advance: Advance
                 found += _row_differences(
                     rows.take(indices(n for n, _ in pairs)), [r for _, r in pairs], names
                 )
+                del pairs  # Or the collector would go through them all.
             yield from found
             advance(batch.num_rows)
     for split, image_id in unseen:

@@ -44,7 +44,10 @@ class Destination:
         needed = [
             (path, data) for name, data in files if (path := self._claim(name, checksum(data)))
         ]
-        for_each(lambda file: self.store.write(*file), needed, self.store.threads)
+        for_each(lambda file: self._write(*file), needed, self.store.threads)
+
+    def _write(self, path: str, data: bytes) -> None:
+        (self.store.write if path in self._existing else self.store.write_new)(path, data)
 
     def put_all(self, local_paths: dict[str, str]) -> None:
         """Move finished local files in, after the receipt that owns up to them."""
@@ -73,8 +76,10 @@ class Destination:
 
     def _is_there(self, path: str, content: str | None) -> bool:
         with explained("read", self.store.locate(path)), self.store.open(path) as file:
-            _, found = measure(file)
-        if found != content and found not in self._receipt.get(path, ()):
+            size, found = measure(file)
+        # An empty picture is one that a killed export had just begun.
+        is_begun = size == 0 and content is not None
+        if found != content and not is_begun and found not in self._receipt.get(path, ()):
             raise DatasetError(
                 f"{self.store.locate(path)} exists, and is not as an export left it. "
                 "Move it, or export to an empty folder."

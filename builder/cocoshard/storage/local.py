@@ -103,6 +103,22 @@ class LocalStore(Store):
         with self._finished(path, data) as partial:
             os.replace(partial, self.locate(path))
 
+    def write_new(self, path: str, data: bytes) -> None:
+        # Half the cost of writing under another name, which counts for an export's many images.
+        location = self.locate(path)
+        with explained("write", location):
+            try:
+                file = open(location, "xb")  # noqa: SIM115
+            except FileNotFoundError:
+                self._make_parent(path)
+                file = open(location, "xb")  # noqa: SIM115
+            try:
+                with file:
+                    file.write(data)
+            except BaseException:
+                os.remove(location)
+                raise
+
     def create(self, path: str, data: bytes) -> bool:
         with self._finished(path, data) as partial:
             try:

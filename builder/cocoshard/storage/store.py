@@ -42,6 +42,10 @@ class Store(ABC):
         data = self.read_if_present(path)
         return data if data is not None and len(data) == size else None
 
+    def write_new(self, path: str, data: bytes) -> None:
+        """For a path that is free, where a kill may leave an empty file."""
+        self.write(path, data)
+
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each file directly in a folder, by its path in the store."""
         return {path: stat.size for path, stat in self.walk(folder, lambda _: False)}
