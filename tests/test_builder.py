@@ -153,6 +153,12 @@ def test_nothing_of_the_users_is_deleted(sample, tmp_path):
     assert datasets.load_dataset(str(tmp_path)).num_rows == ROWS
 
 
+@pytest.mark.parametrize("name", ["data", "train"])
+def test_the_source_is_never_written_to(sample, tmp_path, name):
+    with pytest.raises(cocoshard.CocoshardError, match="source folder"):
+        cocoshard.build(sample.rename(tmp_path / name), tmp_path, format="both")
+
+
 def test_an_output_inside_the_source_is_not_part_of_it(sample):
     cocoshard.build(sample, sample / "out", format="both")
     assert cocoshard.build(sample, sample / "out").shards_written == 0

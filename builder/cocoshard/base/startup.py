@@ -7,7 +7,7 @@ import sys
 import warnings
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _pinned: list[float] = []
 
 
@@ -24,7 +24,10 @@ def keep_freed_memory() -> None:
     with suppress(AttributeError, OSError, TypeError):  # Only glibc has these settings.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 40 << 20)
+        # One heap for Arrow and all threads, so that what one frees is there for the others.
+        mallopt(_M_ARENA_MAX, 1)
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # Python's own allocator has no setting, but keeps an arena for as long as one object is in it.
     _pinned.extend(list(map(float, range(400_000)))[::16_000])
 

@@ -28,7 +28,7 @@ from cocoshard.join.source import Source
 from cocoshard.source.tree import read_entries
 
 # Small enough to stay in the processor's cache. Decoded JSON is several times its text.
-_BATCH_BYTES = 6 << 20
+_BATCH_BYTES = 5 << 20
 _JSON_GROWTH = 5
 _ROW_OVERHEAD = 2000
 

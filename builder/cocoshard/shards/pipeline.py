@@ -1,7 +1,7 @@
 """A build, from a listed source to a published commit."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -59,7 +59,7 @@ def run_build(
     """The output is opened first, so that a wrong bucket shows before any long work."""
     with changing(store) as transaction:
         listing = list_files()
-        _require_apart(listing, store)
+        _require_apart(listing, store, [])
         return _Build(transaction, listing, settings).run(read)
 
 
@@ -111,6 +111,8 @@ class _Build:
         division = divide(source, self.splitting, self._settled_groups(), problems.append)
         self._require_no_problems(problems)
         transaction.require_room(division.rows, self.formats)
+        if "arrow" in self.formats:
+            _require_apart(self.listing, transaction.store, division.rows)
         names = extend_labels(previous.class_names if previous else (), source.class_names)
         how = conversions(source, division.rows, names, self.listing.options.exif)
         splits = {split: (rows, how[split]) for split, rows in division.rows.items()}
@@ -179,11 +181,11 @@ class _Build:
         return nullcontext(partial(run_on_cluster, store, settings.cluster))
 
 
-def _require_apart(listing: Listing, store: Store) -> None:
+def _require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str]) -> None:
     def real(url: str) -> str:
         return os.path.realpath(url) if isinstance(store, LocalStore) and "://" not in url else url
 
-    written = (real(store.url), real(store.locate(paths.DATA)))
+    written = [real(store.locate(folder)) for folder in ("", paths.DATA, *arrow_splits)]
     if listing.root_url and real(listing.root_url) in written:
         raise UsageError(
             f"Building into {store.url} would write in the source folder, and cocoshard never "
