@@ -24,9 +24,8 @@ class CocoFiles:
             spool.write(b",")
         else:
             name = os.path.join(self._folder, f"spool-{len(self._spools)}")
-            spool = self._spools[path, table] = self._stack.enter_context(
-                open(name, "w+b", 1 << 18)
-            )  # noqa: SIM115
+            spool = self._stack.enter_context(open(name, "w+b", 1 << 18))  # noqa: SIM115
+            self._spools[path, table] = spool
         spool.write(dump_bytes(records)[1:-1])
 
     def has(self, path: str, table: str) -> bool:
