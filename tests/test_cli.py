@@ -53,6 +53,13 @@ def test_exit_status(shared_sample, shared_dataset, tmp_path, out, words, status
     assert run(*(places.get(word, word) for word in words.split())).returncode == status
 
 
+def test_a_table_of_another_name_is_mentioned(tmp_path):
+    source = write_source(tmp_path / "s", files={"sites.csv": "filename,v\n1.jpg,a\n2.jpg,b\n"})
+    assert "'sites.csv'. To add a table's columns" in run("check", source).stderr
+    assert run("check", source, "--metadata", "sites.csv").stderr == ""
+    assert run("check", source, "--quiet").stderr == ""
+
+
 def imported_by(*words):
     command = [sys.executable, "-X", "importtime", "-m", "cocoshard", *map(str, words)]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()

@@ -1,5 +1,6 @@
 """The `cocoshard` program: its commands, and how errors become exit statuses."""
 
+import logging
 import sys
 from typing import Any
 
@@ -58,6 +59,10 @@ for _command in (
 
 def main() -> None:
     prepare_process()
+    if "--quiet" not in sys.argv:
+        hints = logging.getLogger("cocoshard")
+        hints.setLevel(logging.INFO)
+        hints.addHandler(logging.StreamHandler())
     # Dask and the Hub's client may want pandas.
     is_plain = not any("--scheduler" in word or "hf://" in word for word in sys.argv)
     if is_plain and sys.argv[1:2] in (["build"], ["check"], ["master"]):

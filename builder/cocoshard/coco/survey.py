@@ -4,19 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import xxhash
 
-from cocoshard.base.errors import SourceError
 from cocoshard.base.progress import Advance
-from cocoshard.base.text import shown
-from cocoshard.base.values import INT64, Record, id_text, is_int64, is_int_text
+from cocoshard.base.values import Record, id_text, is_int64
 from cocoshard.coco.chunks import Chunk, read_chunks
+from cocoshard.coco.ids import Owners, are_plain_ints, id_codes
 from cocoshard.coco.images import NAME_KEYS, derived_id, picture_name
 from cocoshard.coco.outline import ArraySpan, parse_span
 from cocoshard.coco.records import Indices, Records, Text, indices
@@ -54,16 +52,12 @@ class Document:
     mask_names: dict[int, str] = field(default_factory=dict)
 
 
-# The code of an annotation that has no id.
-NO_ID = INT64.start
-
-
 class _IdType:
     def __init__(self) -> None:
         self.all_integers = True
 
     def add(self, values: list[Any]) -> None:
-        if self.all_integers and not _are_plain_ints(values):
+        if self.all_integers and not are_plain_ints(values):
             self.all_integers = all(value is None or is_int64(value) for value in values)
 
     def arrow_type(self) -> pa.DataType:
@@ -132,7 +126,7 @@ class Survey:
                 columns = zip(*map(chunk.column, NAME_KEYS), strict=True)
                 names = [picture_name(dict(zip(NAME_KEYS, row, strict=True))) for row in columns]
             self._image_id.add(ids)
-            if _are_plain_ints(ids):
+            if are_plain_ints(ids):
                 document.image_ids += map(str, ids)
             else:
                 pairs = zip(ids, names, strict=True)
@@ -143,7 +137,7 @@ class Survey:
         document.images = _records(document.text, span, hashes)
 
     def _add_annotations(self, document: Document, span: ArraySpan, advance: Advance) -> None:
-        owner_of = _Owners(document)
+        owner_of = Owners(document.text.name, document.image_ids, document.image_names)
         hashes, owners, kinds, codes, densities = [], [], [], [], []
         chunks: Iterator[Chunk] = iter(())
         if span is not _NO_SPAN:
@@ -153,7 +147,7 @@ class Survey:
             hashes.append(chunk.hashes)
             densities.append(chunk.density)
             owners.append(owner_of(chunk.column("image_id")))
-            codes.append(_id_codes(chunk.column("id")))
+            codes.append(id_codes(chunk.column("id")))
             kinds.append(_kinds(chunk))
             self._add_chunk(document, chunk, kinds[-1], owners[-1])
             first, done = done, done + len(chunk.records)
@@ -201,50 +195,6 @@ class Survey:
         segments = [s for info in chunk.column("segments_info") for s in info if type(s) is dict]
         keys = list(dict.fromkeys(key for segment in segments for key in segment))
         self._segments.add(keys, lambda key: [s.get(key) for s in segments], document)
-
-
-class _Owners:
-    """From `image_id` values to positions in a file's `images`."""
-
-    def __init__(self, document: Document) -> None:
-        ids = document.image_ids
-        self._by_text = {text: position for position, text in enumerate(ids)}
-        if len(self._by_text) < len(ids):
-            first = next(p for p, text in enumerate(ids) if self._by_text[text] != p)
-            names = (document.image_names[p] for p in (first, self._by_text[ids[first]]))
-            raise same_id_error(document.text.name, ids[first], *names)
-        numbered = [(int(t), p) for p, t in enumerate(ids) if is_int_text(t)]
-        self._numbers, self._positions = (
-            np.array(sorted(numbered), np.int64).reshape(-1, 2).T.copy()
-        )
-
-    def __call__(self, image_ids: list[Any]) -> Indices:
-        if not (len(self._numbers) and _are_plain_ints(image_ids)):
-            return indices(map(self._by_text.get, map(id_text, image_ids), repeat(-1)))
-        wanted = np.array(image_ids, np.int64)
-        at = np.searchsorted(self._numbers, wanted).clip(max=len(self._numbers) - 1)
-        return np.where(self._numbers[at] == wanted, self._positions[at], -1)
-
-
-def same_id_error(where: str, image_id: str, *names: str) -> SourceError:
-    return SourceError(
-        f"{where}: the images {' and '.join(map(shown, names))} both have the id "
-        f"{shown(image_id)}, so their annotations cannot be told apart. Give each its own id."
-    )
-
-
-def _are_plain_ints(values: list[Any]) -> bool:
-    return set(map(type, values)) == {int} and min(values) in INT64 and max(values) in INT64
-
-
-def _id_codes(ids: list[Any]) -> Indices:
-    def code(value: Any) -> int:
-        text = id_text(value)
-        return int(text) if is_int_text(text) else xxhash.xxh3_64_intdigest(text.encode()) >> 1
-
-    if _are_plain_ints(ids):
-        return np.array(ids, np.int64)
-    return indices(NO_ID if value is None else code(value) for value in ids)
 
 
 def _kinds(chunk: Chunk) -> npt.NDArray[np.int8]:

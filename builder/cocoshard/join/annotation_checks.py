@@ -8,8 +8,8 @@ from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.coco.fields import parse_record
+from cocoshard.coco.ids import NO_ID
 from cocoshard.coco.records import Indices
-from cocoshard.coco.survey import NO_ID
 from cocoshard.join.layout import Placed
 
 

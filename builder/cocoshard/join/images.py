@@ -8,9 +8,9 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.text import human_size, listed, shown
 from cocoshard.coco.fields import parse_record
+from cocoshard.coco.ids import same_id_error
 from cocoshard.coco.images import url_tail
 from cocoshard.coco.records import Indices, indices
-from cocoshard.coco.survey import same_id_error
 from cocoshard.join.layout import Placed, image_root, mask_root
 from cocoshard.source.image_root import ImageRoot, infer_root
 from cocoshard.source.listing import Listing

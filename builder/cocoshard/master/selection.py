@@ -13,8 +13,8 @@ from cocoshard.base.values import is_int_text
 from cocoshard.coco.picture import read_header
 from cocoshard.coco.survey import Document, Survey
 from cocoshard.join.images import gather_images
-from cocoshard.join.metadata import images_of_rows
 from cocoshard.join.source import find_files
+from cocoshard.join.table_rows import images_of_rows
 from cocoshard.join.texts import Texts
 from cocoshard.source.listing import Listing, list_source
 from cocoshard.source.table import Table, read_table
