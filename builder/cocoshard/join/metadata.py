@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Report
-from cocoshard.base.text import as_unicode, listed
+from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.coco.fields import extra_field
 from cocoshard.coco.shapes import Shape
 from cocoshard.join.images import Images
