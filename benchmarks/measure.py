@@ -1,6 +1,7 @@
 """The wall time and peak memory of one command, over all of its processes."""
 
 import os
+import resource
 import subprocess
 import threading
 import time
@@ -39,7 +40,10 @@ def measure(command: Sequence[object]) -> Figures:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise SystemExit(f"{command} failed")
-    return Figures(seconds, max(peak, usage.ru_maxrss * 1024) / 1e6)
+    # The kernel's figure misses no spike, but starts from this process's own.
+    if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        peak = max(peak, usage.ru_maxrss * 1024)
+    return Figures(seconds, peak / 1e6)
 
 
 def files_of(folder: Path) -> list[str]:

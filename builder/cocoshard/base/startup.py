@@ -1,6 +1,7 @@
 """Settings for processes that are cocoshard's own. The library never applies them to a user's."""
 
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -15,6 +16,8 @@ def prepare_process() -> None:
     # Damaged and huge images are reported as problems, with their names.
     warnings.filterwarnings("ignore", module="PIL")
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
+    # Imports and JSON make many objects and few cycles.
+    gc.set_threshold(50_000)
     # Nothing here multiplies matrices, and each of these threads reserves memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
