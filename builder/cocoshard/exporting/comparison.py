@@ -19,7 +19,6 @@ from cocoshard.coco.restore import Restored, rows_of
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source
 from cocoshard.output.reading import Dataset
-from cocoshard.source.tree import read_entries
 
 _LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value}
 
@@ -86,8 +85,7 @@ def _row_differences(
                 records, ours.annotations.get(path, []), f"{where}: annotations"
             )
     metadata = {name: to_values(column) for name, column in rows.metadata.items()}
-    pairs = zip(rows.pictures, rows.masks, strict=True)
-    contents = read_entries([entry for pair in pairs for entry in pair if entry])
+    contents = rows.read_files()
     for number, (ours, picture, mask) in enumerate(
         zip(restored, rows.pictures, rows.masks, strict=True)
     ):

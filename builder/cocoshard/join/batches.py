@@ -25,7 +25,6 @@ from cocoshard.coco.restore import home_split
 from cocoshard.coco.schema import Kind, RowSchema, SourceFile
 from cocoshard.join.rows import FileRows, Rows
 from cocoshard.join.source import Source
-from cocoshard.source.tree import read_entries
 
 # Small enough to stay in the processor's cache. Decoded JSON is several times its text.
 _BATCH_BYTES = 5 << 20
@@ -57,8 +56,7 @@ def to_batches(
     rows: Rows, conversion: Conversion, report: Report, advance: Advance = ignore
 ) -> Iterator[pa.RecordBatch]:
     """Reads each image once. A row whose file is not an image is reported and left out."""
-    pairs = zip(rows.pictures, rows.masks, strict=True)
-    contents = read_entries([entry for pair in pairs for entry in pair if entry])
+    contents = rows.read_files()
     weights = rows.picture_bytes() + _JSON_GROWTH * rows.annotation_bytes + _ROW_OVERHEAD
     cuts = np.flatnonzero(np.diff(np.cumsum(weights) // _BATCH_BYTES)) + 1
     for positions in np.split(np.arange(len(rows)), cuts):

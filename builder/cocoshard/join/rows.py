@@ -1,5 +1,6 @@
 """Joined rows before any record is decoded or any image read: all that a worker needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from cocoshard.coco.records import Indices, Records
 from cocoshard.coco.schema import SourceFile
-from cocoshard.source.tree import Entry
+from cocoshard.source.tree import Entry, read_entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,11 @@ class Rows:
             pick(self.metadata_keys),
             tuple(part.take(rows) for part in self.files if part.file.split in present),
         )
+
+    def read_files(self) -> Iterator[bytes]:
+        """Each row's picture, and then its mask if it has one."""
+        pairs = zip(self.pictures, self.masks, strict=True)
+        return read_entries([entry for pair in pairs for entry in pair if entry])
 
     def picture_bytes(self) -> Indices:
         pairs = zip(self.pictures, self.masks, strict=True)
