@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from PIL import Image
 
 import cocoshard
 from support.readers import parquet_rows, raw_rows
-from support.sources import edit_json, picture, snapshot, write_files
+from support.sources import edit_json, pad, picture, snapshot, write_files
 
 ROOT = Path(__file__).parents[1]
 ROWS = {"train": 24, "validation": 8, "test": 8}
@@ -217,19 +218,19 @@ def test_an_output_may_have_any_name(shared_sample, tmp_path, name):
     assert cocoshard.load_dataset(tmp_path / name).num_rows == ROWS
 
 
-def test_a_script_needs_no_main_guard_for_worker_processes(shared_sample, shared_dataset, out):
+def test_a_script_needs_no_main_guard_for_worker_processes(sample, shared_dataset, out):
+    pad(sample / "annotations/instances_train.json", 7 << 20)  # Enough to be worth a process.
     script = (
-        "import sys, cocoshard, cocoshard.shards.local as local\n"
-        "local._WORTH_A_PROCESS = 0\n"
-        "local.encode_shard = lambda *a, real=local.encode_shard: (print('here'), real(*a))[1]\n"
+        "import sys, cocoshard\n"
+        "sys.addaudithook(lambda event, about: event == 'open' and print(about[0]))\n"
         "cocoshard.build(*sys.argv[1:], workers=3)\n"
     )
     (out.parent / "script.py").write_text(script)
     done = subprocess.run(
-        [sys.executable, out.parent / "script.py", shared_sample, out],
+        [sys.executable, out.parent / "script.py", sample, out],
         capture_output=True,
         env=os.environ,
     )
     assert (done.returncode, done.stderr) == (0, b"")
-    assert done.stdout.count(b"here") < 3
+    assert len(set(re.findall(rb"/(\w+)/\d+\.jpg", done.stdout))) < 3
     assert snapshot(out / "data") == snapshot(shared_dataset / "data")

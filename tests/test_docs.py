@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from support.hub import hub_server
 from test_surface import surface
 
 ROOT = Path(__file__).parents[1]
@@ -49,3 +51,41 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+DOCTESTS = """
+import doctest, inspect, sys
+import cocoshard, dask.dataframe, datasets, pandas
+
+datasets.config.USE_PARQUET_EXPORT = False
+cocoshard.build("my-coco", "out")
+cocoshard.build("my-coco", "s3://bucket/coco")
+pandas.read_parquet("out/data").to_parquet("filtered/0.parquet")
+names = {"cocoshard": cocoshard, "dask": dask, "datasets": datasets}
+names["builder"] = cocoshard.load_dataset_builder("my-coco")
+runner = doctest.DocTestRunner()
+for name in cocoshard.__all__:
+    value = getattr(cocoshard, name)
+    for test in doctest.DocTestFinder().find(value, name, False, names):
+        if "." not in test.name or test.name.rpartition(".")[2] in vars(value):
+            runner.run(test)
+sys.exit(runner.failures or runner.tries < len(cocoshard.__all__))
+"""
+
+
+def test_the_docstrings_examples_run(shared_sample, bucket, tmp_path):
+    """They take the sample as `my-coco`, built as `out` and as `s3://bucket/coco`."""
+    shutil.copytree(shared_sample, tmp_path / "my-coco")
+    (tmp_path / "filtered").mkdir()
+    bucket.fs.makedirs("bucket", exist_ok=True)
+    with hub_server() as hub:
+        environment = {**hub.environment(), "AWS_ENDPOINT_URL": bucket.endpoint}
+        done = subprocess.run(
+            [sys.executable, "-c", DOCTESTS],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+    bucket.fs.rm("bucket", recursive=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import pydoc
 from pathlib import Path
 
 import click
@@ -45,8 +46,61 @@ def surface():
     }
 
 
-def test_the_surface_is_as_released():
-    assert surface() == json.loads(Path(__file__).with_name("surface.json").read_text())
+def promises(described):
+    """What a program can rely on, one fact an item."""
+    yield from described["names"].split()
+    yield from described["problem codes"]
+    for name, signature in described["signatures"].items():
+        positional, _, keywords = signature[1:-1].partition("*")
+        yield from ((name, *pair) for pair in enumerate(filter(None, positional.split(", "))))
+        yield from ((name, word.strip(", *")) for word in keywords.split(", ") if word)
+    for name, fields in described["fields"].items():
+        yield from ((name, *pair) for pair in enumerate(fields.split()))
+    for name, words in described["commands"].items():
+        for place, word in enumerate(words.split()):
+            flag, _, choices = word.partition("=")
+            where = None if flag.startswith("--") else place
+            yield from ((name, flag, where, choice) for choice in ["", *choices.split("|")])
+
+
+def lost(released, present):
+    return set(promises(released)) - set(promises(present))
+
+
+RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
+
+
+def test_all_that_was_released_is_still_there():
+    assert lost(RELEASED, surface()) == set()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_a_break"),
+    [
+        (" write_state", "", True),
+        (", decode=False", "", True),
+        ("limit=120", "limit=100", True),
+        ("(source, output,", "(output, source,", True),
+        (" --no-images", "", True),
+        ("|roboflow", "", True),
+        ("dest rows files", "dest files", True),
+        ('"missing-mask", ', "", True),
+        (" write_state", " write_state more", False),
+        (", decode=False", ", decode=False, more=None", False),
+        ("|roboflow", "|more|roboflow --more", False),
+        ("dest rows files", "dest rows files more", False),
+    ],
+)
+def test_a_removal_is_noticed_and_an_addition_allowed(old, new, is_a_break):
+    text = json.dumps(RELEASED)
+    assert old in text
+    assert bool(lost(RELEASED, json.loads(text.replace(old, new)))) == is_a_break
+
+
+def test_shared_options_show_in_help_and_others_are_refused(shared_sample):
+    assert "metadata_key: The table's column" in pydoc.render_doc(cocoshard.check)
+    with pytest.raises(TypeError, match="metadata_keys"):
+        cocoshard.check(shared_sample, metadata_keys="name")
 
 
 @pytest.mark.parametrize("name", program.commands)
@@ -67,4 +121,4 @@ def test_json_holds_a_results_fields(shared_sample):
     printed = json.loads(
         CliRunner().invoke(program, ["check", str(shared_sample), "--json"]).stdout
     )
-    assert [*printed, "details"] == surface()["fields"]["CheckResult"].split()
+    assert {*printed, "details"} == set(surface()["fields"]["CheckResult"].split())

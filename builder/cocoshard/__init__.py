@@ -9,49 +9,32 @@ from typing import TYPE_CHECKING
 from cocoshard.base.version import VERSION
 
 if TYPE_CHECKING:
-    from cocoshard.base.errors import CocoshardError
-    from cocoshard.base.problems import Problem
-    from cocoshard.builder import CocoBuilder
-    from cocoshard.commands.build import BuildResult, build
-    from cocoshard.commands.check import CheckResult, check
-    from cocoshard.commands.export import ExportResult, export
-    from cocoshard.commands.preview import PreviewResult, preview
-    from cocoshard.commands.push import PushResult, push
-    from cocoshard.commands.repair import RepairResult, repair
-    from cocoshard.commands.schema import arrow_schema
-    from cocoshard.commands.verify import VerifyResult, verify
-    from cocoshard.commands.write_state import WriteStateResult, write_state
-    from cocoshard.loading import load_dataset, load_dataset_builder
-    from cocoshard.training import to_annotations, to_masks, to_results
+    from cocoshard.base.errors import CocoshardError as CocoshardError
+    from cocoshard.base.problems import Problem as Problem
+    from cocoshard.builder import CocoBuilder as CocoBuilder
+    from cocoshard.commands.arrow_schema import arrow_schema as arrow_schema
+    from cocoshard.commands.build import BuildResult as BuildResult, build as build
+    from cocoshard.commands.check import CheckResult as CheckResult, check as check
+    from cocoshard.commands.export import ExportResult as ExportResult, export as export
+    from cocoshard.commands.preview import PreviewResult as PreviewResult, preview as preview
+    from cocoshard.commands.push import PushResult as PushResult, push as push
+    from cocoshard.commands.repair import RepairResult as RepairResult, repair as repair
+    from cocoshard.commands.verify import VerifyResult as VerifyResult, verify as verify
+    from cocoshard.commands.write_state import (
+        WriteStateResult as WriteStateResult,
+        write_state as write_state,
+    )
+    from cocoshard.loading import (
+        load_dataset as load_dataset,
+        load_dataset_builder as load_dataset_builder,
+    )
+    from cocoshard.training import (
+        to_annotations as to_annotations,
+        to_masks as to_masks,
+        to_results as to_results,
+    )
 
 __version__ = VERSION
-__all__ = [
-    "BuildResult",
-    "CheckResult",
-    "CocoBuilder",
-    "CocoshardError",
-    "ExportResult",
-    "PreviewResult",
-    "Problem",
-    "PushResult",
-    "RepairResult",
-    "VerifyResult",
-    "WriteStateResult",
-    "arrow_schema",
-    "build",
-    "check",
-    "export",
-    "load_dataset",
-    "load_dataset_builder",
-    "preview",
-    "push",
-    "repair",
-    "to_annotations",
-    "to_masks",
-    "to_results",
-    "verify",
-    "write_state",
-]
 
 # Imported on first use: `datasets` takes over a second, and most commands do not need it.
 _MODULES = {
@@ -64,12 +47,13 @@ _MODULES = {
     "commands.preview": ("PreviewResult", "preview"),
     "commands.push": ("PushResult", "push"),
     "commands.repair": ("RepairResult", "repair"),
-    "commands.schema": ("arrow_schema",),
+    "commands.arrow_schema": ("arrow_schema",),
     "commands.verify": ("VerifyResult", "verify"),
     "commands.write_state": ("WriteStateResult", "write_state"),
     "loading": ("load_dataset", "load_dataset_builder"),
     "training": ("to_annotations", "to_masks", "to_results"),
 }
+__all__ = sorted(name for names in _MODULES.values() for name in names)
 
 
 def __dir__() -> list[str]:

@@ -9,27 +9,46 @@ from collections.abc import Iterator
 from typing import Any
 
 import datasets
+from typing_extensions import Unpack
 
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import (
-    Exif,
     PathLike,
-    Ratios,
+    RowKeywords,
     SourceOptions,
     SplitOptions,
-    SplitPaths,
     StorageOptions,
+    declared_options,
     parse_size,
     require_choice,
+    takes_options,
     worker_count,
 )
 from cocoshard.base.values import Record, digest
-from cocoshard.commands.generation import LiveSource, Piece, examples, own_errors
-from cocoshard.commands.opening import open_dataset
-from cocoshard.shards.pipeline import Settings
-from cocoshard.stock import load_built
+from cocoshard.dataset.opening import open_dataset
+from cocoshard.dataset.stock import load_built
+from cocoshard.pipeline.building import BuildSettings
+from cocoshard.pipeline.examples import LiveSource, Piece, examples, own_errors
 
 _Parent = datasets.GeneratorBasedBuilder
+
+
+class _BuilderKeywords(RowKeywords, total=False):
+    """With what any `datasets` builder takes."""
+
+    cache_dir: Any
+    config_name: Any
+    dataset_name: Any
+    base_path: Any
+    data_files: Any
+    description: Any
+    features: Any
+    hash: Any
+    info: Any
+    repo_id: Any
+    token: Any
+    version: Any
+    writer_batch_size: Any
 
 
 class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
@@ -39,8 +58,6 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         data_dir: The source, as for `cocoshard.build`.
         builder_options: What any builder takes, such as `cache_dir`.
 
-    The other options are those of `cocoshard.build`.
-
     Example:
         >>> builder = cocoshard.CocoBuilder(data_dir="my-coco")
         >>> builder.download_and_prepare("s3://bucket/coco", file_format="parquet")
@@ -48,32 +65,23 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
 
     VERSION = datasets.Version("1.0.0")
 
+    @takes_options
     def __init__(
         self,
         *,
         data_dir: PathLike | None = None,
-        annotations: SplitPaths = None,
-        images: SplitPaths = None,
-        metadata: PathLike | None = None,
-        metadata_key: str | None = None,
-        only_listed: bool = False,
-        exif: Exif = "auto",
         strict: bool = False,
-        split_ratios: Ratios = None,
-        group_by: str | None = None,
-        split_column: str | None = None,
-        seed: int = 0,
         storage_options: StorageOptions = None,
-        **builder_options: Any,
+        **builder_options: Unpack[_BuilderKeywords],
     ) -> None:
+        """The options are those of `cocoshard.build`."""
         if data_dir is None:
             raise UsageError("CocoBuilder needs data_dir: the folder or zip with the COCO files.")
-        options = SourceOptions.parse(
-            annotations, images, metadata, metadata_key, only_listed, exif
-        )
-        splitting = SplitOptions.parse(split_ratios, group_by, split_column, seed)
+        options = SourceOptions.parse(builder_options)
+        splitting = SplitOptions.parse(builder_options)
         self._source = LiveSource(data_dir, options, splitting, strict, storage_options)
-        self._builder_options = builder_options
+        ours = declared_options(RowKeywords)
+        self._builder_options = {k: v for k, v in builder_options.items() if k not in ours}
         self._built: tuple[PathLike, StorageOptions] | None = None
         self._start()
 
@@ -92,7 +100,9 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
             self._start()
 
     def _info(self) -> datasets.DatasetInfo:
-        return datasets.DatasetInfo(features=datasets.Features.from_dict(self._source.features()))
+        return datasets.DatasetInfo(
+            features=datasets.Features.from_dict(self._source.prepared.features())
+        )
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         pieces = self._source.pieces()
@@ -128,7 +138,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         require_choice("file_format", form, ("arrow", "parquet"))
         storage = given.get("storage_options") or self._source.storage
         limit = None if size is None else parse_size(size)
-        settings = Settings((form,), worker_count(given.get("num_proc")), limit)
+        settings = BuildSettings((form,), worker_count(given.get("num_proc")), limit)
         manifest = self._source.build(output, storage, settings)
         self.info.features = datasets.Features.from_dict(manifest.features)
         self.info.splits = datasets.SplitDict()
@@ -141,7 +151,8 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         """What `download_and_prepare` last wrote: also Parquet, and also on S3.
 
         Example:
-            >>> builder.as_dataset("train")[0]["image"]
+            >>> builder.download_and_prepare()
+            >>> image = builder.as_dataset("train")[0]["image"]
         """
         if self._built is None:
             return super().as_dataset(*args, **kwargs)
@@ -159,7 +170,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         """The rows straight from the source as it is now, with nothing written.
 
         Example:
-            >>> next(iter(builder.as_streaming_dataset("train")))
+            >>> row = next(iter(builder.as_streaming_dataset("train")))
         """
         self._follow_source()
         return super().as_streaming_dataset(*args, **kwargs)

@@ -4,14 +4,15 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
+import datasets
+
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.builder import CocoBuilder
-from cocoshard.commands.opening import find_dataset, open_hub
-from cocoshard.hub.address import find_address
-from cocoshard.output.commits import read_latest
-from cocoshard.output.reading import Dataset
-from cocoshard.stock import load_built, load_foreign
+from cocoshard.dataset.opening import dataset_in, find_dataset
+from cocoshard.dataset.stock import load_built
+from cocoshard.storage.hub_address import find_address, token_in
+from cocoshard.storage.hub_repo import HubSnapshot, Repo
 
 _SOURCE_OPTIONS = inspect.signature(CocoBuilder).parameters.keys()
 
@@ -45,18 +46,21 @@ def load_dataset(
             of `CocoBuilder`.
 
     Example:
-        >>> cocoshard.load_dataset("s3://bucket/coco", split="train")[0]["image"]
+        >>> cocoshard.load_dataset("s3://bucket/coco", split="train")[0]["image"].size
+        (256, 256)
     """
     if address := find_address(path):
         if revision := options.pop("revision", None):
             address = replace(address, revision=revision)
         if token := options.pop("token", None):
             storage_options = {**(storage_options or {}), "hf": {"token": token}}
-        hub = open_hub(address, storage_options)
-        manifest = read_latest(hub)
-        if manifest is None and not options.keys() & _SOURCE_OPTIONS:
-            return load_foreign(hub, split, streaming, **options)
-        path, dataset = address.url, Dataset(hub, manifest) if manifest else None
+        hub = HubSnapshot(Repo(address, token_in(storage_options)))
+        path, dataset = address.url, dataset_in(hub)
+        if dataset is None and not options.keys() & _SOURCE_OPTIONS:
+            where = {"revision": address.revision, "token": hub.repo.token}
+            return datasets.load_dataset(
+                address.repo_id, split=split, streaming=streaming, **where, **options
+            )
     else:
         dataset = find_dataset(path, storage_options)
     if dataset:

@@ -76,6 +76,11 @@ def edit_json(path, change):
     path.write_text(json.dumps(data))
 
 
+def pad(path, size):
+    """Make a JSON file larger, and its content no different."""
+    path.write_bytes(path.read_bytes() + b" " * size)
+
+
 def snapshot(folder):
     """Every file's bytes, by its relative path."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())

@@ -6,9 +6,10 @@ class CocoshardError(Exception):
 
     Example:
         >>> try:
-        ...     cocoshard.build("my-coco", "out")
+        ...     cocoshard.build("nowhere", "out")
         ... except cocoshard.CocoshardError as error:
         ...     print(error)
+        The source nowhere does not exist. Check the path.
     """
 
 

@@ -1,11 +1,28 @@
-"""Options as users write them, checked and put into one form."""
+"""Options as users write them, checked and put into one form.
 
+An option that several commands share is declared once, in `SourceKeywords` or `SplitKeywords`.
+Signatures, docstrings and command-line flags are made from that.
+"""
+
+import functools
+import inspect
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_args,
+    get_type_hints,
+)
 
 from cocoshard.base.errors import UsageError
 
@@ -16,6 +33,100 @@ SplitPaths: TypeAlias = (
 )
 Exif: TypeAlias = Literal["auto", "stored", "displayed"]
 Ratios: TypeAlias = str | Mapping[str, float] | None
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Option(NamedTuple):
+    help: str
+    metavar: str | None = None
+    default: Any = None
+
+
+class SourceKeywords(TypedDict, total=False):
+    annotations: Annotated[
+        SplitPaths,
+        Option(
+            "A COCO file, or an archive or URL of some, in place of those found.", "[SPLIT=]FILE"
+        ),
+    ]
+    images: Annotated[
+        SplitPaths, Option("A folder, archive or URL to look for the images in.", "[SPLIT=]DIR")
+    ]
+    metadata: Annotated[
+        PathLike | None, Option("The per-image table, if it is not metadata.csv.", "FILE")
+    ]
+    metadata_key: Annotated[
+        str | None, Option("The table's column that names the image.", "COLUMN")
+    ]
+    only_listed: Annotated[
+        bool, Option("Leave out images that have no row in the table.", default=False)
+    ]
+    exif: Annotated[
+        Exif,
+        Option(
+            "Which way up turned photographs were labelled. By default their sizes tell.",
+            default="auto",
+        ),
+    ]
+
+
+class SplitKeywords(TypedDict, total=False):
+    split_ratios: Annotated[
+        Ratios,
+        Option(
+            "Divide the train split, such as train=0.8,validation=0.1,test=0.1.", "NAME=SHARE,..."
+        ),
+    ]
+    group_by: Annotated[
+        str | None, Option("Keep each of this column's groups in one split.", "COLUMN")
+    ]
+    split_column: Annotated[
+        str | None, Option("Take each image's split from this column.", "COLUMN")
+    ]
+    seed: Annotated[int, Option("Chooses among the divisions that meet the ratios.", "N", 0)]
+
+
+class RowKeywords(SourceKeywords, SplitKeywords, total=False):
+    """All that decides a dataset's rows."""
+
+
+def declared_options(keywords: type) -> dict[str, tuple[Any, Option]]:
+    """Each option's type and declaration, by its keyword."""
+    hints = get_type_hints(keywords, include_extras=True).items()
+    return {n: (h.__origin__, h.__metadata__[0]) for n, h in hints if hasattr(h, "__metadata__")}
+
+
+def choices_of(kind: Any) -> tuple[str, ...]:
+    """The words of a `Literal`, also of an optional one."""
+    words = (word for part in (kind, *get_args(kind)) for word in get_args(part))
+    return tuple(word for word in words if type(word) is str)
+
+
+def takes_options(function: F) -> F:
+    """Spell out a function's `**options: Unpack[...]` for `help()`, and refuse other keywords."""
+    *own, rest = inspect.signature(function).parameters.values()
+    (keywords,) = get_args(rest.annotation)
+    declared = declared_options(keywords)
+    own += [
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=option.default, annotation=kind)
+        for name, (kind, option) in declared.items()
+    ]
+    # Keywords that are not options are another library's, which judges them itself.
+    if len(declared) < len(keywords.__annotations__):
+        own.append(rest.replace(annotation=Any))
+    signature = inspect.signature(function).replace(parameters=own)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        signature.bind(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    lines = "".join(f"    {name}: {option.help}\n" for name, (_, option) in declared.items())
+    before, example, after = (inspect.getdoc(function) or "").partition("\nExample:")
+    checked.__doc__ = f"{before.rstrip()}\n\nOptions:\n{lines}{example}{after}"
+    checked.__signature__ = signature  # type: ignore[attr-defined]
+    return cast(F, checked)
 
 
 @dataclass(frozen=True)
@@ -36,20 +147,13 @@ class SourceOptions:
     exif: Exif = "auto"
 
     @classmethod
-    def parse(
-        cls,
-        annotations: SplitPaths,
-        images: SplitPaths,
-        metadata: PathLike | None,
-        metadata_key: str | None,
-        only_listed: bool,
-        exif: Exif,
-    ) -> "SourceOptions":
-        require_choice("exif", exif, ("auto", "stored", "displayed"))
-        table = None if metadata is None else os.fspath(metadata)
-        return cls(
-            _split_paths(annotations), _split_paths(images), table, metadata_key, only_listed, exif
-        )
+    def parse(cls, keywords: SourceKeywords) -> "SourceOptions":
+        given = _with_defaults(SourceKeywords, keywords)
+        for name in ("annotations", "images"):
+            given[name] = _split_paths(given[name])
+        if given["metadata"] is not None:
+            given["metadata"] = os.fspath(given["metadata"])
+        return cls(**given)
 
 
 @dataclass(frozen=True)
@@ -60,9 +164,8 @@ class SplitOptions:
     seed: int = 0
 
     @classmethod
-    def parse(
-        cls, ratios: Ratios, group_by: str | None, column: str | None, seed: int
-    ) -> "SplitOptions":
+    def parse(cls, keywords: SplitKeywords) -> "SplitOptions":
+        ratios, group_by, column, seed = _with_defaults(SplitKeywords, keywords).values()
         if column is not None and (ratios or group_by):
             raise UsageError("Give either --split-column or --split-ratios, not both.")
         if group_by is not None and not ratios:
@@ -96,6 +199,15 @@ def worker_count(workers: int | None) -> int:
     if workers < 1:
         raise UsageError(f"workers must be at least 1; got {workers}.")
     return workers
+
+
+def _with_defaults(keywords: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, (kind, option) in declared_options(keywords).items():
+        values[name] = given.get(name, option.default)
+        if (choices := choices_of(kind)) and values[name] != option.default:
+            require_choice(name, values[name], choices)
+    return values
 
 
 def _split_paths(value: SplitPaths) -> tuple[SplitPath, ...]:

@@ -61,6 +61,7 @@ class Problem:
 
     Example:
         >>> [p.id for p in cocoshard.check("my-coco").details if p.code == "missing-image"]
+        []
     """
 
     code: str

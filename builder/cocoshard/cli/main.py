@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from cocoshard.base.errors import CocoshardError, UsageError
-from cocoshard.base.startup import hide_pandas, keep_freed_memory, prepare_process
+from cocoshard.base.process import hide_pandas, keep_freed_memory, prepare_process
 from cocoshard.base.version import VERSION
-from cocoshard.cli import convert, hub, parquet, preview
 from cocoshard.cli.printing import printable
+from cocoshard.cli.subcommands import COMMANDS
 
 
 class _Program(click.Group):
@@ -29,7 +29,9 @@ class _Program(click.Group):
 
 
 @click.group(
-    cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Program,
+    commands=COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(VERSION, prog_name="cocoshard")
 def program() -> None:
@@ -40,21 +42,6 @@ def program() -> None:
       cocoshard sample my-coco
       cocoshard build my-coco out
     """
-
-
-for _command in (
-    convert.build,
-    convert.check,
-    convert.verify,
-    convert.export,
-    convert.write_state,
-    hub.push,
-    preview.preview,
-    parquet.repair,
-    parquet.master,
-    convert.sample,
-):
-    program.add_command(_command)
 
 
 def main() -> None:

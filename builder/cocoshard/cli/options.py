@@ -1,12 +1,20 @@
-"""Options that several commands share. Each has the name of its Python keyword."""
+"""Flags that several commands share. Each has the name of its Python keyword."""
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, get_args
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from cocoshard.base.options import (
+    F,
+    Option,
+    SourceKeywords,
+    SplitKeywords,
+    SplitPaths,
+    choices_of,
+    declared_options,
+)
 
 # Never parsed as JSON: a secret may be all digits.
 _TEXT_OPTIONS = ("key", "secret", "token", "password", "username", "profile", "account_key")
@@ -52,48 +60,26 @@ common_options = _together(
     click.option("--quiet", is_flag=True, help="Show no progress and no warnings."),
 )
 
-source_options = _together(
-    click.option(
-        "--annotations",
-        multiple=True,
-        metavar="[SPLIT=]FILE",
-        help="A COCO file, or an archive or URL of some, in place of those found. Repeatable.",
-    ),
-    click.option(
-        "--images",
-        multiple=True,
-        metavar="[SPLIT=]DIR",
-        help="A folder, archive or URL to look for the pictures in. Repeatable.",
-    ),
-    click.option(
-        "--metadata", metavar="FILE", help="The per-image table, if it is not metadata.csv."
-    ),
-    click.option(
-        "--metadata-key", metavar="COLUMN", help="The table's column that names the image."
-    ),
-    click.option(
-        "--only-listed", is_flag=True, help="Leave out images that have no row in the table."
-    ),
-    click.option(
-        "--exif",
-        type=click.Choice(["auto", "stored", "displayed"]),
-        default="auto",
-        help="Which way up turned photographs were labelled. By default their sizes tell.",
-    ),
-    click.option("--strict", is_flag=True, help="Make any problem an error."),
-)
 
-split_options = _together(
-    click.option(
-        "--split-ratios",
-        metavar="NAME=SHARE,...",
-        help="Divide the train split, such as train=0.8,validation=0.1,test=0.1.",
-    ),
-    click.option(
-        "--group-by", metavar="COLUMN", help="Keep each of this column's groups in one split."
-    ),
-    click.option(
-        "--split-column", metavar="COLUMN", help="Take each image's split from this column."
-    ),
-    click.option("--seed", type=int, default=0, help="Chooses among divisions. [default: 0]"),
+def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
+    settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
+    if kind is bool:
+        settings["is_flag"] = True
+    elif kind == SplitPaths:
+        settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
+    elif choices := choices_of(kind):
+        settings["type"] = click.Choice(choices)
+    elif int in (kind, *get_args(kind)):
+        settings["type"] = int
+    return click.option(f"--{name.replace('_', '-')}", default=option.default, **settings)
+
+
+def _flags(keywords: type) -> Callable[[F], F]:
+    return _together(*(_flag(name, *found) for name, found in declared_options(keywords).items()))
+
+
+split_options = _flags(SplitKeywords)
+source_options = _together(
+    _flags(SourceKeywords),
+    click.option("--strict", is_flag=True, help="Make any problem an error."),
 )

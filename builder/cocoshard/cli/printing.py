@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -20,8 +20,12 @@ def show(result: Any, as_json: bool, text: str) -> None:
 
 
 def warn(problems: Sequence[Problem], quiet: bool) -> None:
-    if problems and not quiet:
-        click.echo(printable(summarize(problems)), err=True)
+    tell([summarize(problems)] if problems else [], quiet)
+
+
+def tell(lines: Iterable[str], quiet: bool) -> None:
+    for line in () if quiet else lines:
+        click.echo(printable(line), err=True)
 
 
 def printable(text: str) -> str:

@@ -4,25 +4,25 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from typing_extensions import Unpack
+
 from cocoshard.base.options import (
-    Exif,
     PathLike,
-    Ratios,
+    RowKeywords,
     SourceOptions,
     SplitOptions,
-    SplitPaths,
     StorageOptions,
     parse_size,
     require_choice,
+    takes_options,
     worker_count,
 )
 from cocoshard.base.problems import Problem, count_by_code
 from cocoshard.base.progress import silenced
-from cocoshard.output.manifest import Format
-from cocoshard.shards.cluster import connected
-from cocoshard.shards.pipeline import Outcome, Settings, run_build
-from cocoshard.source.listing import list_source
-from cocoshard.storage.places import is_hub_url, open_store
+from cocoshard.dataset.manifest import Format
+from cocoshard.files.listing import list_source
+from cocoshard.pipeline.building import BuildOutcome, BuildSettings, run_build
+from cocoshard.pipeline.dask_runner import connected
 
 _FORMATS: dict[str, tuple[Format, ...]] = {
     "parquet": ("parquet",),
@@ -62,6 +62,7 @@ class BuildResult:
     details: tuple[Problem, ...] = field(repr=False)
 
 
+@takes_options
 def build(
     source: PathLike,
     output: PathLike,
@@ -70,19 +71,10 @@ def build(
     max_shard_size: int | str | None = None,
     workers: int | None = None,
     scheduler: Any = None,
-    split_ratios: Ratios = None,
-    group_by: str | None = None,
-    split_column: str | None = None,
-    seed: int = 0,
-    annotations: SplitPaths = None,
-    images: SplitPaths = None,
-    metadata: PathLike | None = None,
-    metadata_key: str | None = None,
-    only_listed: bool = False,
-    exif: Exif = "auto",
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
+    **keywords: Unpack[RowKeywords],
 ) -> BuildResult:
     """Build a dataset from a COCO source, or bring one up to date.
 
@@ -93,44 +85,30 @@ def build(
         max_shard_size: Such as "500MB", the default. A rebuild keeps the last one given.
         workers: How many cores to use; all by default.
         scheduler: A Dask scheduler's address or a `Client`, to write the shards on a cluster.
-        split_ratios: Such as `{"train": 0.8, "test": 0.2}`. A rebuild keeps the last given.
-        group_by: A column whose groups each stay in one split.
-        split_column: A column that names each image's split.
-        seed: Chooses among the divisions that meet the ratios.
-        annotations: COCO files to use: a path, `[SPLIT=]PATH` items, or paths by split.
-        images: Folders or archives to look for pictures in, in the same forms.
-        metadata: The per-image table, if it is not called `metadata.csv`.
-        metadata_key: The table's column that names the image.
-        only_listed: Leave out images that have no row in the table.
-        exif: Whether boxes were drawn on the picture as "stored" or as "displayed".
         strict: Make any problem an error, before anything is published.
         storage_options: Passed to fsspec, for the source and the output.
         quiet: Show no progress bars.
 
+    `annotations` and `images` also take a list, or a dict by split, and `split_ratios` a dict.
+    A rebuild keeps the last split options.
+
     Example:
-        >>> cocoshard.build("my-coco", "s3://bucket/coco", split_ratios={"train": 0.9, "test": 0.1})
+        >>> result = cocoshard.build("my-coco", "s3://bucket/new", split_ratios="train=90,test=10")
     """
     require_choice("format", format, list(_FORMATS))
-    options = SourceOptions.parse(annotations, images, metadata, metadata_key, only_listed, exif)
-    splitting = SplitOptions.parse(split_ratios, group_by, split_column, seed)
+    options = SourceOptions.parse(keywords)
+    splitting = SplitOptions.parse(keywords)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
     with silenced(quiet), connected(scheduler) as cluster:
-        settings = Settings(
-            _FORMATS[format], worker_count(workers), limit, splitting, strict, cluster
+        settings = BuildSettings(
+            _FORMATS[format], worker_count(workers), limit, splitting, strict, cluster, quiet
         )
         listing = partial(list_source, source, options, storage_options)
-        if is_hub_url(output):
-            from cocoshard.commands.hub_build import build_on_hub
-
-            url, outcome = build_on_hub(listing, output, storage_options, settings, quiet=quiet)
-        else:
-            store = open_store(output, storage_options)
-            url, outcome = store.url, run_build(listing, store, settings)
-    return _result(url, outcome)
+        return _result(run_build(listing, output, storage_options, settings))
 
 
-def _result(url: str, outcome: Outcome) -> BuildResult:
-    manifest = outcome.manifest
+def _result(outcome: BuildOutcome) -> BuildResult:
+    url, manifest = outcome.url, outcome.manifest
     shards = [shard for shard in manifest.shards if shard.rows]
     return BuildResult(
         output=url,

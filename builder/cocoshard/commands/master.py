@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import progress, silenced
-from cocoshard.master.batches import Batcher
-from cocoshard.master.selection import select_rows
-from cocoshard.master.shards import require_room, write_shards
-from cocoshard.storage.places import open_store
+from cocoshard.interop.master.master_shards import Batcher, require_room, write_shards
+from cocoshard.interop.master.selection import select_rows
+from cocoshard.storage.locations import open_store
 
 
 @dataclass(frozen=True)

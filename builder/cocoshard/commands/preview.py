@@ -3,16 +3,24 @@
 import os
 from dataclasses import dataclass, field
 
+from typing_extensions import Unpack
+
 from cocoshard.base.errors import DatasetError, UsageError
-from cocoshard.base.options import Exif, PathLike, SourceOptions, SplitPaths, StorageOptions
+from cocoshard.base.options import (
+    PathLike,
+    SourceKeywords,
+    SourceOptions,
+    StorageOptions,
+    takes_options,
+)
 from cocoshard.base.problems import Problem, count_by_code, require_none
 from cocoshard.base.progress import silenced
-from cocoshard.commands.opening import find_dataset
-from cocoshard.gallery.of_dataset import of_dataset
-from cocoshard.gallery.of_source import of_source
+from cocoshard.dataset.opening import find_dataset
+from cocoshard.files.listing import list_source
+from cocoshard.gallery.contents import of_dataset, of_source
 from cocoshard.gallery.page import SIGNATURE, render
-from cocoshard.source.listing import list_source
-from cocoshard.storage.places import open_parent
+from cocoshard.pipeline.prepare import prepare
+from cocoshard.storage.locations import open_parent
 from cocoshard.storage.store import Store
 
 _MOST_PICTURES = 2000
@@ -43,20 +51,16 @@ class PreviewResult:
     details: tuple[Problem, ...] = field(repr=False)
 
 
+@takes_options
 def preview(
     path: PathLike,
     page: PathLike,
     *,
     limit: int = 120,
-    annotations: SplitPaths = None,
-    images: SplitPaths = None,
-    metadata: PathLike | None = None,
-    metadata_key: str | None = None,
-    only_listed: bool = False,
-    exif: Exif = "auto",
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
+    **keywords: Unpack[SourceKeywords],
 ) -> PreviewResult:
     """Write one HTML page of annotated pictures, charts and problems, that needs no network.
 
@@ -64,22 +68,16 @@ def preview(
         path: A COCO source or a built dataset: local, an fsspec URL, or a name on the Hub.
         page: The `.html` file to write. Only an earlier preview is replaced.
         limit: The most pictures to show, up to 2,000.
-        annotations: For a source, as for `build`. So are the next five.
-        images: Folders or archives to look for pictures in.
-        metadata: The per-image table, if it is not called `metadata.csv`.
-        metadata_key: The table's column that names the image.
-        only_listed: Leave out images that have no row in the table.
-        exif: Whether boxes were drawn on the picture as "stored" or as "displayed".
         strict: Check every row, and write no page if there is a problem.
         storage_options: Passed to fsspec, for the data and the page.
         quiet: Show no progress bars.
 
     Example:
-        >>> cocoshard.preview("s3://bucket/coco", "preview.html")
+        >>> result = cocoshard.preview("s3://bucket/coco", "preview.html")
     """
     if not 1 <= limit <= _MOST_PICTURES:
         raise UsageError(f"limit must be from 1 to {_MOST_PICTURES:,}; got {limit}.")
-    options = SourceOptions.parse(annotations, images, metadata, metadata_key, only_listed, exif)
+    options = SourceOptions.parse(keywords)
     store, name = _destination(page, storage_options)
     with silenced(quiet):
         if dataset := find_dataset(path, storage_options):
@@ -90,7 +88,8 @@ def preview(
                 )
             contents = of_dataset(dataset, limit)
         else:
-            contents = of_source(list_source(path, options, storage_options), limit, whole=strict)
+            prepared = prepare(list_source(path, options, storage_options))
+            contents = of_source(prepared, limit, whole=strict)
         if strict:
             require_none(contents.problems)
         text = render(contents)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
-from cocoshard.commands.opening import open_dataset
-from cocoshard.hub.address import destination, token_in
-from cocoshard.hub.plan import is_shard
+from cocoshard.dataset.opening import open_dataset
+from cocoshard.hub.push_plan import is_shard
 from cocoshard.hub.pushing import create_repo, find_repo, push_dataset, require_pushable
-from cocoshard.hub.repo import Repo
+from cocoshard.storage.hub_address import destination, token_in
+from cocoshard.storage.hub_repo import Repo
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def push(
         quiet: Show no progress bars.
 
     Example:
-        >>> cocoshard.push("s3://bucket/coco", "my-org/my-coco")
-        >>> datasets.load_dataset("my-org/my-coco")
+        >>> result = cocoshard.push("s3://bucket/coco", "my-org/shapes")
+        >>> dataset = datasets.load_dataset("my-org/shapes", revision=result.commit)
     """
     remote = Repo(destination(repo), token_in(storage_options))
     with silenced(quiet):

@@ -1,21 +1,23 @@
 """`cocoshard repair`."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from cocoshard.base.errors import UsageError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
-from cocoshard.commands.schema import describe
-from cocoshard.foreign.diagnosis import Cure
-from cocoshard.foreign.features import Struct, leaves, place_name
-from cocoshard.foreign.parquet_files import ParquetFiles, find_parquet, no_parquet_error
-from cocoshard.foreign.planning import outdated_descriptions, plan_cures, require_unmanaged
-from cocoshard.foreign.rewriting import rewrite_in_place, rewrite_into
-from cocoshard.storage.local import LocalStore
-from cocoshard.storage.places import open_store
-from cocoshard.storage.store import Store
+from cocoshard.interop.feature_tree import Struct, leaves, place_name
+from cocoshard.interop.repair.diagnosis import RepairPlan
+from cocoshard.interop.repair.repair_plan import (
+    apart_from,
+    describe,
+    find_parquet,
+    no_parquet_error,
+    outdated_descriptions,
+    plan_repairs,
+    require_unmanaged,
+)
+from cocoshard.interop.repair.rewriting import rewrite_in_place, rewrite_into
+from cocoshard.storage.locations import open_store
 
 
 @dataclass(frozen=True)
@@ -66,49 +68,34 @@ def repair(
         quiet: Show no progress bars.
 
     Example:
-        >>> cocoshard.repair("s3://bucket/filtered", like="s3://bucket/coco")
+        >>> result = cocoshard.repair("filtered", like="s3://bucket/coco")
     """
     named = [image_column] if isinstance(image_column, str) else list(image_column or ())
     warnings: list[str] = []
     with silenced(quiet):
         files = find_parquet(path, storage_options)
         target = None if output is None else open_store(output, storage_options)
-        files = _apart_from(files, target) if target else files
+        files = apart_from(files, target) if target else files
         if not files.data:
             raise no_parquet_error(files.location)
         given = [] if like is None else describe(like, storage_options)
-        cures = plan_cures(files, given, named, storage_options, warnings.append)
+        plans = plan_repairs(files, given, named, storage_options, warnings.append)
         if target:
-            written = rewrite_into(files, cures, target)
+            written = rewrite_into(files, plans, target)
         else:
-            require_unmanaged(files, cures, storage_options)
-            written = rewrite_in_place(files, cures, warnings.append)
-            warnings += outdated_descriptions(cures)
+            require_unmanaged(files, plans, storage_options)
+            written = rewrite_in_place(files, plans, warnings.append)
+            warnings += outdated_descriptions(plans)
     return RepairResult(
         output=target.url if target else files.location,
         files_written=written,
-        files_unchanged=len(cures) - written,
-        image_columns=_columns(cures, "Image"),
-        label_columns=_columns(cures, "ClassLabel"),
+        files_unchanged=len(plans) - written,
+        image_columns=_columns(plans, "Image"),
+        label_columns=_columns(plans, "ClassLabel"),
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
 
-def _apart_from(files: ParquetFiles, output: Store) -> ParquetFiles:
-    """The input without the output folder, which may lie inside it."""
-    inner, outer = (
-        os.path.join(os.path.realpath(s.url) if isinstance(s, LocalStore) else s.url, "")
-        for s in (output, files.store)
-    )
-    if inner == outer:
-        raise UsageError("--output is the input's own folder. Leave it out to repair in place.")
-    if not inner.startswith(outer):
-        return files
-    return replace(
-        files, data={p: s for p, s in files.data.items() if not (outer + p).startswith(inner)}
-    )
-
-
-def _columns(cures: Sequence[Cure], kind: str) -> tuple[str, ...]:
-    found = (item for cure in cures for item in leaves(Struct(cure.features)))
+def _columns(plans: Sequence[RepairPlan], kind: str) -> tuple[str, ...]:
+    found = (item for plan in plans for item in leaves(Struct(plan.features)))
     return tuple(dict.fromkeys(place_name(place) for place, leaf in found if leaf.name == kind))

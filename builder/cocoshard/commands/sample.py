@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.values import Record, dumps
-from cocoshard.coco.masks import box_and_area
-from cocoshard.storage.places import open_store
+from cocoshard.schema.masks import box_and_area
+from cocoshard.storage.locations import open_store
 
 _SPLITS = {"train": 24, "val": 8, "test": 8}
 _SIZES = [(320, 240), (320, 240), (288, 216), (256, 256)]
@@ -85,22 +85,22 @@ def _categories(task: str) -> list[Record]:
 def _scene(
     rng: random.Random, image_id: int, width: int, height: int
 ) -> tuple[bytes, list[Record], str]:
-    picture = Image.new("RGB", (3 * width, 3 * height), rng.choice(_BACKDROPS))
+    canvas = Image.new("RGB", (3 * width, 3 * height), rng.choice(_BACKDROPS))
     objects, words = [], []
-    # A shape to a quarter, so that none hides another. Every thirteenth picture is empty.
+    # A shape to a quarter, so that none hides another. Every thirteenth image is empty.
     for quarter in rng.sample(range(4), rng.randint(2, 4) if image_id % 13 else 0):
         shape, colour = rng.choice(list(_CORNERS)), rng.choice(list(_COLOURS))
         x = width * (quarter % 2 / 2 + rng.uniform(0.2, 0.3))
         y = height * (quarter // 2 / 2 + rng.uniform(0.21, 0.29))
         points = _outline(shape, x, y, height * rng.uniform(0.09, 0.19), rng.uniform(0, math.tau))
-        ImageDraw.Draw(picture).polygon([(3 * a, 3 * b) for a, b in points], _COLOURS[colour])
+        ImageDraw.Draw(canvas).polygon([(3 * a, 3 * b) for a, b in points], _COLOURS[colour])
         record = _annotation(shape, points, width, height, as_rle=rng.random() < 0.1)
         objects.append({"id": 10 * image_id + quarter, "image_id": image_id, **record})
         words.append(f"one {colour} {shape}")
-    if not objects:  # Or two splits would hold the same picture.
-        picture.paste((128, 128, 128), (0, 3 * height - image_id, 3 * width, 3 * height))
+    if not objects:  # Or two splits would hold the same image.
+        canvas.paste((128, 128, 128), (0, 3 * height - image_id, 3 * width, 3 * height))
     file = io.BytesIO()
-    picture.reduce(3).save(file, "JPEG", quality=85)
+    canvas.reduce(3).save(file, "JPEG", quality=85)
     return file.getvalue(), objects, f"{', '.join(words) or 'nothing at all'}.".capitalize()
 
 

@@ -4,15 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from typing_extensions import Unpack
+
 from cocoshard.base.errors import UsageError
-from cocoshard.base.options import Exif, PathLike, SourceOptions, SplitPaths, StorageOptions
+from cocoshard.base.options import (
+    PathLike,
+    SourceKeywords,
+    SourceOptions,
+    StorageOptions,
+    takes_options,
+)
 from cocoshard.base.progress import progress, silenced
-from cocoshard.commands.opening import open_dataset
+from cocoshard.dataset.integrity import file_faults
+from cocoshard.dataset.manifest import converted
+from cocoshard.dataset.opening import Dataset, open_dataset
 from cocoshard.exporting.comparison import differences
-from cocoshard.join.source import read_source
-from cocoshard.output.integrity import file_faults
-from cocoshard.output.reading import Dataset
-from cocoshard.source.listing import Listing, list_source
+from cocoshard.files.listing import Listing, list_source
+from cocoshard.pipeline.prepare import prepare
 
 _SHOWN = 20
 
@@ -42,19 +50,15 @@ class VerifyResult:
         return self.ok
 
 
+@takes_options
 def verify(
     dataset: PathLike,
     *,
     against: PathLike | None = None,
-    annotations: SplitPaths = None,
-    images: SplitPaths = None,
-    metadata: PathLike | None = None,
-    metadata_key: str | None = None,
-    only_listed: bool = False,
-    exif: Exif = "auto",
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
+    **keywords: Unpack[SourceKeywords],
 ) -> VerifyResult:
     """Check that every file of a dataset is present and whole, and that it equals its source.
 
@@ -68,7 +72,7 @@ def verify(
         >>> cocoshard.verify("out", against="my-coco").differences
         ()
     """
-    options = SourceOptions.parse(annotations, images, metadata, metadata_key, only_listed, exif)
+    options = SourceOptions.parse(keywords)
     if against is None and options != SourceOptions():
         raise UsageError("The source options are for --against SOURCE. Name the source.")
     opened = open_dataset(dataset, storage_options)
@@ -87,7 +91,7 @@ def verify(
 
 
 def _compared(dataset: Dataset, listing: Listing, strict: bool, is_damaged: bool) -> Iterator[str]:
-    source = read_source(listing)
+    source = prepare(listing).source
     with progress("Comparing", sum(dataset.manifest.rows().values())) as advance:
         try:
             yield from differences(dataset, source, strict, advance)
@@ -99,7 +103,7 @@ def _compared(dataset: Dataset, listing: Listing, strict: bool, is_damaged: bool
 
 def _as_built(listing: Listing, dataset: Dataset) -> Listing:
     """Fill in the options that the build had and this call lacks, where their files are here."""
-    built, tree = dataset.manifest.origin.options, listing.tree
+    built, tree = converted(dataset.manifest.origin.options, SourceOptions), listing.tree
     if not listing.annotations and all(item.path in tree.files for item in built.annotations):
         listing.annotations = list(built.annotations)
     if not listing.images and all(tree.has_folder(item.path) for item in built.images):

@@ -8,14 +8,15 @@ import msgspec
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.options import PathLike, StorageOptions, worker_count
 from cocoshard.base.progress import progress, silenced
-from cocoshard.output import paths
-from cocoshard.output.commits import latest_generation
-from cocoshard.output.manifest import File, Manifest, Shard
-from cocoshard.output.reading import Dataset, require_whole
-from cocoshard.output.transaction import Transaction, changing
-from cocoshard.output.writers import measure, write_batches
+from cocoshard.dataset import paths
+from cocoshard.dataset.commits import latest_generation
+from cocoshard.dataset.integrity import require_whole
+from cocoshard.dataset.manifest import File, Manifest, Shard
+from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.shard_writer import measure, write_batches
+from cocoshard.dataset.transaction import Transaction, changing
 from cocoshard.storage.faults import explained
-from cocoshard.storage.places import open_store
+from cocoshard.storage.locations import open_store
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class WriteStateResult:
         images_embedded: Images that another builder had left as paths, and now are bytes.
 
     Example:
-        >>> cocoshard.write_state("out").bytes_written
+        >>> cocoshard.write_state("out").rows
+        {'train': 24, 'validation': 8, 'test': 8}
     """
 
     output: str
@@ -55,22 +57,25 @@ def write_state(
         quiet: Show no progress bars.
 
     Example:
-        >>> cocoshard.write_state("s3://bucket/coco")
-        >>> datasets.load_from_disk("s3://bucket/coco")
+        >>> result = cocoshard.write_state("s3://bucket/coco")
+        >>> datasets.load_from_disk(result.output)["train"].num_rows
+        24
     """
     store = open_store(dataset, storage_options)
     with silenced(quiet):
         if not latest_generation(store):
             # Imported here, because it imports `datasets`, which takes over a second.
-            from cocoshard.foreign.state import add_state
+            from cocoshard.interop.write_state.state_files import add_state
 
             return WriteStateResult(store.url, *add_state(store, storage_options))
         with changing(store) as transaction:
-            assert transaction.previous is not None
-            return _add_arrow(transaction, transaction.previous)
+            previous = transaction.previous
+            assert previous is not None
+            return WriteStateResult(store.url, previous.rows(), _add_arrow(transaction, previous))
 
 
-def _add_arrow(transaction: Transaction, previous: Manifest) -> WriteStateResult:
+def _add_arrow(transaction: Transaction, previous: Manifest) -> int:
+    """Commit an Arrow copy of each shard that lacks one, and count its bytes."""
     dataset = Dataset(transaction.store, previous)
     transaction.require_room(previous.splits(), ["arrow"])
 
@@ -88,7 +93,7 @@ def _add_arrow(transaction: Transaction, previous: Manifest) -> WriteStateResult
     changes = {"generation": transaction.generation, "formats": formats, "shards": shards}
     transaction.finish(msgspec.structs.replace(previous, **changes))
     new = [a.files["arrow"] for a, b in zip(shards, previous.shards, strict=True) if a != b]
-    return WriteStateResult(dataset.store.url, previous.rows(), sum(file.size for file in new))
+    return sum(file.size for file in new)
 
 
 def _stage_copy(transaction: Transaction, dataset: Dataset, shard: Shard) -> File:

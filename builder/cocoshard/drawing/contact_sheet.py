@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
+import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont
 
 from cocoshard.base.values import Record
-from cocoshard.drawing.legend import Legend, colour_of
-from cocoshard.drawing.scene import MASK_OPACITY, Limits, Mark, Scene, scene_of
+from cocoshard.drawing.scene import MASK_OPACITY, Legend, Limits, Mark, Scene, colour_of, scene_of
+from cocoshard.schema.arrays import rows_of
 
 PICTURES = 8
 _COLUMNS = 4
@@ -20,6 +21,30 @@ _LIMITS = Limits(width=256, height=192, pixels_decoded=9_000_000, marks=60)
 _MOST_LABELS = 8
 _LABEL_HEIGHT = 13
 _DARK = (20, 23, 31)
+
+
+_MOST_BYTES = 64 << 20
+
+
+class ContactSheetRows:
+    """Rows spread evenly over a shard, taken as it is written so that none is read twice."""
+
+    def __init__(self, total: int) -> None:
+        self._marks = sorted({total * number // PICTURES for number in range(PICTURES)})
+        self._rows: list[Record] = []
+        self._seen = self._bytes = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        for mark in self._marks:
+            if 0 <= mark - self._seen < batch.num_rows:
+                row = batch.slice(mark - self._seen, 1)
+                if self._bytes + row.nbytes <= _MOST_BYTES:
+                    self._bytes += row.nbytes
+                    self._rows += rows_of(row)
+        self._seen += batch.num_rows
+
+    def draw(self, class_names: Sequence[str], tables: Mapping[str, Record]) -> bytes | None:
+        return contact_sheet(self._rows, class_names, tables)
 
 
 def contact_sheet(
@@ -51,9 +76,9 @@ def contact_sheet(
 def _inked(picture: Image.Image, scene: Scene, legend: Legend) -> Image.Image:
     pen = ImageDraw.Draw(picture, "RGBA")
     for mark in scene.marks:
-        if mark.patch:
-            patch = mark.patch.image.convert("RGBA")
-            picture.paste(patch, (mark.patch.left, mark.patch.top), patch)
+        if mark.overlay:
+            overlay = mark.overlay.image.convert("RGBA")
+            picture.paste(overlay, (mark.overlay.left, mark.overlay.top), overlay)
         for polygon in mark.polygons:
             pen.polygon(polygon, (*colour_of(mark.label), MASK_OPACITY), colour_of(mark.label))
     for mark in scene.marks:

@@ -1,26 +1,80 @@
-"""What is drawn for a row, and where. The page and the contact sheet only ink it in."""
+"""What is drawn for a row, where and in which colour. The page and contact sheet only ink it in."""
 
+import colorsys
+import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image
+from PIL import Image, ImageOps
 
 from cocoshard.base.values import Record, id_text, is_int_text
-from cocoshard.coco.objects import each_object
-from cocoshard.coco.regions import RunMask, usable_polygons
-from cocoshard.drawing.decoding import segment_ids, thumbnail
-from cocoshard.drawing.legend import Legend, colour_of
+from cocoshard.schema.arrays import Indices
+from cocoshard.schema.image_header import read_header
+from cocoshard.schema.labels import declared_categories, name_of
+from cocoshard.schema.objects import each_object
+from cocoshard.schema.rasterising import RunMask, usable_polygons
 
+Colour: TypeAlias = tuple[int, int, int]
+Bones: TypeAlias = list[tuple[int, int]]
+
+_GOLDEN_TURN = 0.381966
 Point: TypeAlias = tuple[float, float]
 Box: TypeAlias = tuple[float, float, float, float]
 
 # Of a mask's inside, out of 255.
 MASK_OPACITY = 100
+# Just under the size at which Pillow warns.
+MOST_PIXELS = 89_000_000
+
+
+@dataclass(frozen=True)
+class Legend:
+    names: Sequence[str]
+    # By class name: the keypoints to join, counted from 0.
+    skeletons: Mapping[str, Bones]
+    # Panoptic classes such as sky, round which a box would say nothing.
+    stuff: frozenset[str]
+
+    @classmethod
+    def of(cls, names: Sequence[str], tables: Mapping[str, Record]) -> "Legend":
+        """`tables` holds each source file's `categories` and other tables."""
+        skeletons: dict[str, Bones] = {}
+        stuff = set()
+        for file_tables in tables.values():
+            for category_id, category in declared_categories(file_tables):
+                name = name_of(category_id, category)
+                if bones := _bones(category):
+                    skeletons.setdefault(name, bones)
+                if category.get("isthing") == 0:
+                    stuff.add(name)
+        return cls(names, skeletons, frozenset(stuff))
+
+
+def colour_of(label: int) -> Colour:
+    """Neighbouring classes are far apart in hue, and all are light enough for black text."""
+    hue, lightness = (0.47 + label * _GOLDEN_TURN) % 1, (0.58, 0.7, 0.64)[label % 3]
+    red, green, blue = colorsys.hls_to_rgb(hue, lightness + 0.08 * (0.6 < hue < 0.78), 0.95)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def _bones(category: Record) -> Bones:
+    skeleton, names = category.get("skeleton"), category.get("keypoints")
+    if type(skeleton) is not list:
+        return []
+    pairs = [pair for pair in skeleton if type(pair) is list and len(pair) == 2]
+    numbered = [(a, b) for a, b in pairs if type(a) is type(b) is int and min(a, b) >= 0]
+    # COCO counts from 1, and some tools from 0.
+    first = 0 if any(0 in pair for pair in numbered) else 1
+    known = names if type(names) is list else []
+    named = [(a, b) for a, b in pairs if type(a) is str and a in known and b in known]
+    return [(a - first, b - first) for a, b in numbered] + [
+        (known.index(a), known.index(b)) for a, b in named
+    ]
 
 
 class Limits(NamedTuple):
@@ -30,7 +84,7 @@ class Limits(NamedTuple):
     marks: int
 
 
-class Patch(NamedTuple):
+class Overlay(NamedTuple):
     """A mask that has no polygons, as a see-through picture."""
 
     left: int
@@ -50,7 +104,7 @@ class Mark:
     # Where the class's name is written.
     anchor: Point | None = None
     polygons: list[list[Point]] = field(default_factory=list)
-    patch: Patch | None = None
+    overlay: Overlay | None = None
     joints: list[Point] = field(default_factory=list)
     bones: list[tuple[Point, Point]] = field(default_factory=list)
 
@@ -101,7 +155,7 @@ def _object_mark(cell: Record, frame: _Frame, legend: Legend) -> Mark:
     for flat in usable_polygons(cell.get("segmentation", ()), frame.width, frame.height):
         mark.polygons.append(list(map(frame.point, flat[::2], flat[1::2])))
     if mask := RunMask.of(cell, frame.width, frame.height):
-        mark.patch = _patch(mask.pixels(*frame.size), mark.label)
+        mark.overlay = _overlay(mask.pixels(*frame.size), mark.label)
     numbers = cell.get("keypoints", [])
     joints = {
         number: frame.inside(x, y)
@@ -127,7 +181,7 @@ def _segment_marks(row: Record, frame: _Frame, legend: Legend, limits: Limits) -
             continue
         mark = _plain_mark(cell, frame.box(cell["bbox"]))
         if ids is not None and is_int_text(mark.id) and (pixels := ids == int(mark.id)).any():
-            mark.patch = _patch(pixels, mark.label)
+            mark.overlay = _overlay(pixels, mark.label)
             if legend.names[mark.label] in legend.stuff:
                 mark.box, mark.anchor = None, _point_within(pixels)
         yield mark
@@ -138,7 +192,7 @@ def _plain_mark(cell: Record, box: Box | None) -> Mark:
     return Mark(cell["category"], id_text(cell["id"]), bool(cell["iscrowd"]), box, anchor)
 
 
-def _patch(pixels: npt.NDArray[np.bool_], label: int) -> Patch | None:
+def _overlay(pixels: npt.NDArray[np.bool_], label: int) -> Overlay | None:
     rows, columns = np.flatnonzero(pixels.any(1)), np.flatnonzero(pixels.any(0))
     if not len(rows):
         return None
@@ -149,7 +203,7 @@ def _patch(pixels: npt.NDArray[np.bool_], label: int) -> Patch | None:
     image = Image.fromarray(inside.astype(np.uint8) + (inside & ~core))
     image.putpalette(colour_of(label) * 3)
     image.info["transparency"] = bytes([0, MASK_OPACITY, 255])
-    return Patch(int(columns[0]), int(rows[0]), image)
+    return Overlay(int(columns[0]), int(rows[0]), image)
 
 
 def _point_within(pixels: npt.NDArray[np.bool_]) -> Point:
@@ -167,3 +221,53 @@ def _largest_first(mark: Mark) -> float:
         return -math.inf
     left, top, right, bottom = mark.box
     return -(right - left) * (bottom - top)
+
+
+def thumbnail(data: bytes, size: tuple[int, int], most_pixels: int) -> Image.Image | None:
+    """None if the file is damaged, or if more than `most_pixels` would have to be decoded."""
+    try:
+        if (image := _decoded(data, most_pixels, size)) is None:
+            return None
+        small = _in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        small.info = {}  # Or the file's comment would be saved with it.
+        return small
+    except Exception:  # Pillow's readers raise all sorts of errors on damaged files.
+        return None
+
+
+def segment_ids(data: bytes, size: tuple[int, int], most_pixels: int) -> Indices | None:
+    """The id at each pixel of a panoptic PNG."""
+    try:
+        if (image := _decoded(data, most_pixels, None)) is None:
+            return None
+        small = image.resize(size, Image.Resampling.NEAREST)
+        if small.mode == "L" or small.mode.startswith("I"):
+            return np.asarray(small).astype(np.int64)
+        ids: Indices = np.asarray(small.convert("RGB")) @ np.array([1, 1 << 8, 1 << 16])
+        return ids
+    except Exception:
+        return None
+
+
+def _decoded(data: bytes, most_pixels: int, draft: tuple[int, int] | None) -> Image.Image | None:
+    header = read_header(data)
+    if header is None or header.width * header.height > MOST_PIXELS:
+        return None
+    image = Image.open(io.BytesIO(data))
+    if draft:
+        image.draft(None, (draft[1], draft[0]) if header.orientation > 4 else draft)
+    if image.width * image.height > most_pixels:
+        return None
+    image.load()
+    return (ImageOps.exif_transpose(image) or image) if header.orientation != 1 else image
+
+
+def _in_colour(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Thermal and medical pictures use a small part of their range, and would clip to white.
+        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+        values -= values.min()
+        image = Image.fromarray((values * (255 / (values.max() or 1))).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

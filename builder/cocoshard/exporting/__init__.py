@@ -1,1 +1,1 @@
-"""From a dataset back to COCO files, and comparing a dataset with its source."""
+"""An export's rows and destination, and the comparison of a dataset with its source."""

@@ -6,19 +6,19 @@ The source's records are parsed as plain JSON, so a fault in the way to the colu
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cocoshard.base.collector import collector_paused
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
+from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import Advance
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text, same
-from cocoshard.coco.arrays import to_values
-from cocoshard.coco.fields import parse_record
-from cocoshard.coco.picture import read_header
-from cocoshard.coco.records import Indices, Records, indices
-from cocoshard.coco.restore import Restored, rows_of
+from cocoshard.dataset.opening import Dataset
+from cocoshard.formats.coco.json_text import Records
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source
-from cocoshard.output.reading import Dataset
+from cocoshard.schema.arrays import Indices, indices, rows_of, to_values
+from cocoshard.schema.fields import parse_record
+from cocoshard.schema.image_header import read_header
+from cocoshard.schema.restore import Restored
 
 _LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value}
 
@@ -39,7 +39,7 @@ def differences(dataset: Dataset, source: Source, strict: bool, advance: Advance
     restorer, names = dataset.restorer(), dataset.manifest.class_names
     for shard in (shard for shards in dataset.splits().values() for shard in shards):
         for batch in dataset.batches(shard):
-            with collector_paused():
+            with gc_paused():
                 found, pairs = [], []
                 for row in rows_of(batch):
                     restored = restorer.restore(row, shard.split)
@@ -86,12 +86,12 @@ def _row_differences(
             )
     metadata = {name: to_values(column) for name, column in rows.metadata.items()}
     contents = rows.read_files()
-    for number, (ours, picture, mask) in enumerate(
-        zip(restored, rows.pictures, rows.masks, strict=True)
+    for number, (ours, image_file, mask) in enumerate(
+        zip(restored, rows.image_files, rows.masks, strict=True)
     ):
         where = f"image {id_text(ours.row['image_id'])} of {ours.source_split}"
-        if next(contents) != ours.picture():
-            yield f"{where}: the bytes of {picture.path} differ"
+        if next(contents) != ours.image_file():
+            yield f"{where}: the bytes of {image_file.path} differ"
         embedded, mask_data = ours.row.get("panoptic_mask"), mask and next(contents)
         if mask_data != (embedded and embedded["bytes"]) and (
             embedded or read_header(mask_data or b"")

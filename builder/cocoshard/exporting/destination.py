@@ -9,9 +9,9 @@ from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.text import shown
 from cocoshard.base.values import dumps, loads
-from cocoshard.output.manifest import checksum
-from cocoshard.output.writers import measure
-from cocoshard.source.tree import path_parts
+from cocoshard.dataset.manifest import checksum
+from cocoshard.dataset.shard_writer import measure
+from cocoshard.files.tree import path_parts
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
@@ -77,7 +77,7 @@ class Destination:
     def _is_there(self, path: str, content: str | None) -> bool:
         with explained("read", self.store.locate(path)), self.store.open(path) as file:
             size, found = measure(file)
-        # An empty picture is one that a killed export had just begun.
+        # An empty image is one that a killed export had just begun.
         is_begun = size == 0 and content is not None
         if found != content and not is_begun and found not in self._receipt.get(path, ()):
             raise DatasetError(

@@ -1,30 +1,203 @@
-"""What a preview holds, whether it is of a source or of a dataset."""
+"""What a preview shows: a few of a dataset's row groups, or a sample of a source's rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
-from cocoshard.base.problems import Problem
-from cocoshard.base.values import Record
-from cocoshard.drawing.legend import Legend
-from cocoshard.gallery.scan import Scan
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.progress import progress
+from cocoshard.base.values import id_text, is_int_text
+from cocoshard.dataset.manifest import Shard
+from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.shard_reader import ShardReader
+from cocoshard.drawing.scene import Legend
+from cocoshard.gallery.sampling import (
+    COLUMNS,
+    Candidate,
+    Contents,
+    ImageKey,
+    Scan,
+    Shown,
+    choose,
+    in_turns,
+    problems_by_image,
+    spread,
+)
+from cocoshard.join.source import Source, no_rows_error
+from cocoshard.pipeline.prepare import Prepared
+from cocoshard.schema.arrays import indices, rows_of
+
+# A row group is some 24 MB, so fetching one is worth several pictures.
+_PICTURES_PER_GROUP = 15
+# Doubtful boxes come to light only as pictures are read, so a source this small is read whole.
+SCAN_BYTES = 500_000_000
+# How many bytes of pictures take as long to read as one of annotations takes to convert.
+_JSON_COST = 10
 
 
-class Shown(NamedTuple):
+class _Group(NamedTuple):
     split: str
-    row: Record
+    shard: int
+    number: int
 
 
-@dataclass(frozen=True)
-class Contents:
-    location: str
-    is_dataset: bool
-    legend: Legend
-    rows: Mapping[str, int]
-    # By split, then by class index: for all of a dataset, and for what was scanned of a source.
-    classes: Mapping[str, Mapping[int, int]]
-    problems: Sequence[Problem]
-    scan: Scan
-    count: int
-    # Read as they are drawn, so that only a few pictures are held at their full size.
-    shown: Iterator[Shown]
+def of_dataset(dataset: Dataset, limit: int) -> Contents:
+    manifest, problems = dataset.manifest, [problem for problem, _ in dataset.problems()]
+    doubtful = problems_by_image(problems)
+    scan = Scan([file.split for file in manifest.origin.files])
+    reader = _Reader(dataset, scan)
+    columns = [name for name in COLUMNS if name in manifest.features]
+    groups = reader.pick(doubtful, limit)
+    with progress("Reading", len(groups), "row group") as advance:
+        for group in groups:
+            table = reader.read(group, columns)
+            scan.add(group.split, table, group, range(len(table)))
+            advance(1)
+    chosen = choose(scan.candidates, doubtful, limit)
+    return Contents(
+        location=dataset.store.url,
+        is_dataset=True,
+        legend=Legend.of(manifest.class_names, dataset.tables()),
+        rows=manifest.rows(),
+        classes={split: _classes(shards) for split, shards in manifest.splits().items()},
+        problems=problems,
+        scan=scan,
+        count=len(chosen),
+        shown=reader.rows(chosen),
+    )
+
+
+def _classes(shards: Sequence[Shard]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for shard in shards:
+        total.update(shard.classes)
+    return total
+
+
+class _Reader:
+    def __init__(self, dataset: Dataset, scan: Scan) -> None:
+        self._dataset, self._scan, self._splits = dataset, scan, dataset.splits()
+        self._groups, self._ids = cache(self._open), cache(self._read_ids)
+
+    def read(self, group: _Group, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._groups(group.split, group.shard).group(group.number, columns)
+
+    def pick(self, doubtful: Iterable[ImageKey], limit: int) -> list[_Group]:
+        """Some groups that hold doubtful rows, and others from all over each split."""
+        budget = -(-limit // _PICTURES_PER_GROUP)
+        picked: set[_Group] = set()
+        for key in islice(doubtful, -(-limit // 2)):
+            if len(picked) < -(-budget // 2):
+                picked.update(islice(self._holding(key), 1))
+        rows = sum(map(self._size, picked))
+        for turn, group in enumerate(in_turns(map(self._all_over, self._splits))):
+            if len(picked) >= budget and rows >= limit and turn >= min(len(self._splits), limit):
+                break
+            rows += 0 if group in picked else self._size(group)
+            picked.add(group)
+        order = list(self._splits)
+        return sorted(picked, key=lambda group: (order.index(group.split), group))
+
+    def rows(self, chosen: Sequence[Candidate]) -> Iterator[Shown]:
+        for group, candidates in groupby(chosen, lambda candidate: candidate.group):
+            assert isinstance(group, _Group)
+            table = self.read(group).take([candidate.place for candidate in candidates])
+            for batch in table.to_batches():
+                yield from (Shown(group.split, row) for row in rows_of(batch))
+
+    def _open(self, split: str, shard: int) -> ShardReader:
+        return self._dataset.reader(self._splits[split][shard])
+
+    def _size(self, group: _Group) -> int:
+        return self._groups(group.split, group.shard).group_sizes[group.number]
+
+    def _all_over(self, split: str) -> Iterator[_Group]:
+        def within(shard: int) -> Iterator[_Group]:
+            for number in spread(range(len(self._groups(split, shard).group_sizes))):
+                yield _Group(split, shard, number)
+
+        # Not `in_turns`, which would open every shard before giving the first group.
+        shards = list(map(within, spread(range(len(self._splits[split])))))
+        while shards:
+            for groups in list(shards):
+                if (group := next(groups, None)) is None:
+                    shards.remove(groups)
+                else:
+                    yield group
+
+    def _read_ids(self, group: _Group) -> dict[ImageKey, Any]:
+        table = self.read(group, ["image_id", "extra"])
+        pairs = zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), strict=True)
+        return {self._scan.key_of(group.split, own, extra): own for own, extra in pairs}
+
+    def _holding(self, key: ImageKey) -> Iterator[_Group]:
+        """A problem names the source's split, and the row may have been assigned to any."""
+        for split in sorted(self._splits, key=lambda name: name != key[0]):
+            first_ids: list[Any] = [shard.first_id for shard in self._splits[split]]
+            is_number = type(first_ids[0]) is int
+            if is_number and not is_int_text(key[1]):
+                return
+            image_id = int(key[1]) if is_number else key[1]
+            shard = max(0, bisect_right(first_ids, image_id) - 1)
+            groups = [
+                _Group(split, shard, n) for n in range(len(self._groups(split, shard).group_sizes))
+            ]
+            after = bisect_right(groups, image_id, key=lambda g: min(self._ids(g).values()))
+            if after and key in self._ids(groups[after - 1]):
+                yield groups[after - 1]
+
+
+def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
+    source = prepared.source
+    problems, scan = list(prepared.problems), Scan(source.splits)
+    rows = Counter(source.rows.source_splits)
+    positions = range(len(source.rows))
+    picked = positions if whole else _sample(source, problems_by_image(problems), limit)
+    with progress("Reading", len(picked)) as advance:
+        for split, group in groupby(picked, source.rows.source_splits.__getitem__):
+            places = {source.rows.ids[position]: position for position in group}
+            rows[split] -= len(places)
+            for batch in prepared.batches(
+                split, indices(places.values()), problems.append, advance
+            ):
+                found = [places[image_id] for image_id in batch["image_id"].to_pylist()]
+                scan.add(split, pa.Table.from_batches([batch]), split, found)
+                rows[split] += len(found)
+    if not scan.candidates:
+        raise no_rows_error(source.location, problems)
+    chosen = choose(scan.candidates, problems_by_image(problems), limit)
+    return Contents(
+        location=source.location,
+        is_dataset=False,
+        legend=Legend.of(source.class_names, source.tables),
+        rows=+rows,
+        classes=scan.classes,
+        problems=problems,
+        scan=scan,
+        count=len(chosen),
+        shown=_rows(prepared, chosen),
+    )
+
+
+def _sample(source: Source, doubtful: Iterable[ImageKey], limit: int) -> list[int]:
+    """Rows known to be doubtful, then others from all over each split, as the budget allows."""
+    rows = source.rows
+    keys = zip(rows.source_splits, map(id_text, rows.ids), strict=True)
+    positions: dict[ImageKey, int] = {key: position for position, key in enumerate(keys)}
+    flagged = [positions[key] for key in doubtful if key in positions][: -(-limit // 2)]
+    splits = groupby(range(len(rows)), rows.source_splits.__getitem__)
+    order = list(dict.fromkeys([*flagged, *in_turns([spread(list(g)) for _, g in splits])]))
+    costs = np.cumsum((rows.image_bytes() + _JSON_COST * rows.annotation_bytes)[order])
+    return sorted(order[: max(limit, int(np.searchsorted(costs, SCAN_BYTES)))])
+
+
+def _rows(prepared: Prepared, chosen: Sequence[Candidate]) -> Iterator[Shown]:
+    for split, group in groupby(chosen, lambda candidate: candidate.split):
+        # Their problems were reported when they were scanned.
+        for batch in prepared.batches(split, indices(c.place for c in group), lambda _: None):
+            yield from (Shown(split, row) for row in rows_of(batch))

@@ -22,12 +22,9 @@ from cocoshard.base.options import worker_count
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import progress
 from cocoshard.base.values import Record, id_text
-from cocoshard.coco.schema import ROW_COLUMNS
-from cocoshard.drawing.decoding import MOST_PIXELS
-from cocoshard.drawing.legend import colour_of
-from cocoshard.drawing.scene import MASK_OPACITY, Limits, Mark, scene_of
-from cocoshard.gallery.contents import Contents, Shown
-from cocoshard.gallery.scan import SIZE_EDGES, ImageKey, problems_by_image
+from cocoshard.drawing.scene import MASK_OPACITY, MOST_PIXELS, Limits, Mark, colour_of, scene_of
+from cocoshard.gallery.sampling import SIZE_EDGES, Contents, ImageKey, Shown, problems_by_image
+from cocoshard.schema.columns import ROW_COLUMNS
 
 # Near the top of every page, by which one is known to be safe to replace.
 SIGNATURE = b'<meta name="generator" content="cocoshard">'
@@ -136,7 +133,7 @@ def _picture(contents: Contents, doubtful: dict[ImageKey, list[Problem]], shown:
 
 
 def _mark(mark: Mark, is_doubtful: bool) -> Record:
-    patch = mark.patch
+    overlay = mark.overlay
     parts = {
         "id": _text(mark.id),
         "isCrowd": mark.is_crowd,
@@ -144,7 +141,8 @@ def _mark(mark: Mark, is_doubtful: bool) -> Record:
         "box": _rounded(mark.box),
         "anchor": _rounded(mark.anchor),
         "polygons": _rounded(mark.polygons),
-        "patch": patch and [patch.left, patch.top, *patch.image.size, _uri(patch.image, "PNG")],
+        "patch": overlay
+        and [overlay.left, overlay.top, *overlay.image.size, _uri(overlay.image, "PNG")],
         "joints": _rounded(mark.joints),
         "bones": _rounded(mark.bones),
     }

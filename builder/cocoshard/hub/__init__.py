@@ -1,1 +1,1 @@
-"""Dataset repos on the Hugging Face Hub: reading one commit, and making the next."""
+"""Pushing a dataset to the Hugging Face Hub."""

@@ -1,19 +1,20 @@
 """The card to push: the Hub's, with what the user has changed in the local one since last time."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from difflib import SequenceMatcher
 from typing import Any
 
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.text import shown
 from cocoshard.base.values import digest
-from cocoshard.hub.snapshot import Snapshot
-from cocoshard.hub.text_merge import merge_text
-from cocoshard.output import paths
-from cocoshard.output.card import CONFIG_KEYS, Card, yaml_block
-from cocoshard.output.manifest import Manifest
-from cocoshard.output.reading import Dataset
-from cocoshard.output.state import json_file
+from cocoshard.dataset import paths
+from cocoshard.dataset.card import CONFIG_KEYS, Card, paragraphs, yaml_block
+from cocoshard.dataset.manifest import Manifest
+from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.state import json_file
+from cocoshard.storage.hub_repo import HubSnapshot
 
 # The user's part of each folder's card when it was last pushed: the base of the next merge. One
 # for each folder, or a push from a second copy would seem to delete what the first had added.
@@ -26,7 +27,7 @@ class _ClashError(Exception):
 
 
 def card_files(
-    dataset: Dataset, hub: Snapshot, previous: Manifest | None, manifest: Manifest
+    dataset: Dataset, hub: HubSnapshot, previous: Manifest | None, manifest: Manifest
 ) -> dict[str, bytes]:
     """The card and its record, as they should be once `manifest` has replaced `previous`."""
     store, fresh = dataset.store, Card.suggested(manifest)
@@ -102,7 +103,7 @@ def _merge_values(key: str, was: Any, theirs: Any, ours: Any) -> Any:
     raise _ClashError(f"{key} is {shown(theirs)} on the Hub and {shown(ours)} locally")
 
 
-def _read_bases(hub: Snapshot) -> dict[str, str]:
+def _read_bases(hub: HubSnapshot) -> dict[str, str]:
     """Without them a merge keeps more than it needs to, and loses nothing."""
     try:
         bases = json.loads(hub.read_if_present(BASES) or "{}")
@@ -111,10 +112,57 @@ def _read_bases(hub: Snapshot) -> dict[str, str]:
         return {}
 
 
-def _require_one_default(card: Card, hub: Snapshot) -> None:
+def _require_one_default(card: Card, hub: HubSnapshot) -> None:
     for name, config in card.configs("configs").items():
         if name != "default" and config.get("default"):
             raise DatasetError(
                 f"The card for {hub.url} makes {shown(name)} the default config, and `datasets` "
                 "refuses a repo with two. Remove its `default: true`, or push to another repo."
             )
+
+
+def merge_text(base: str, theirs: str, ours: str) -> str:
+    """Three-way: a line that either side removed goes, and where both wrote, both texts stay."""
+    if ours in (base, theirs):
+        return theirs
+    if theirs == base:
+        return ours
+    if not base:
+        return "\n\n".join(_union(paragraphs(theirs), paragraphs(ours)))
+    lines = base.split("\n")
+    their_kept, their_added = _changes(lines, theirs.split("\n"))
+    our_kept, our_added = _changes(lines, ours.split("\n"))
+    merged = []
+    for number in range(len(lines) + 1):
+        merged += _both(their_added.get(number, []), our_added.get(number, []))
+        if number in their_kept and number in our_kept:
+            merged.append(lines[number])
+    return "\n".join(merged).strip("\n")
+
+
+def _changes(base: list[str], side: list[str]) -> tuple[set[int], dict[int, list[str]]]:
+    """Which of the base's lines a side kept, and what it put before each."""
+    kept: set[int] = set()
+    added = {}
+    for kind, start, end, first, last in SequenceMatcher(None, base, side, False).get_opcodes():
+        if kind == "equal":
+            kept.update(range(start, end))
+        else:
+            added[start] = side[first:last]
+    return kept, added
+
+
+def _both(theirs: list[str], ours: list[str]) -> list[str]:
+    if not (theirs and ours):
+        return theirs or ours
+    if all(theirs) and all(ours):  # Such as the rows of a table, which a blank line would end.
+        return list(_union(theirs, ours))
+    text = "\n\n".join(_union(paragraphs("\n".join(theirs)), paragraphs("\n".join(ours))))
+    return [""] * (not theirs[0]) + text.split("\n") + [""] * (not (theirs[-1] and ours[-1]))
+
+
+def _union(theirs: list[str], ours: list[str]) -> Iterator[str]:
+    for kind, start, end, first, last in SequenceMatcher(None, theirs, ours, False).get_opcodes():
+        yield from theirs[start:end]
+        if kind != "equal":
+            yield from ours[first:last]

@@ -1,43 +1,61 @@
 """A push, from a dataset to the commit that readers of the repo then get."""
 
+import os
+import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
+from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import ConflictError, DatasetError, MissingFileError, StorageError
-from cocoshard.base.progress import ignore, progress
+from cocoshard.base.progress import Advance, ignore, progress
+from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import counted, listed
-from cocoshard.hub.faults import RETRY_DELAYS
-from cocoshard.hub.plan import Plan, plan_push
-from cocoshard.hub.repo import Operation, Repo, UnsettledCommitError, client_output
-from cocoshard.hub.snapshot import Snapshot
-from cocoshard.hub.steps import Step, require_room, steps_of
-from cocoshard.hub.uploads import upload
-from cocoshard.output import paths
-from cocoshard.output.manifest import File
-from cocoshard.output.publish import present_files
-from cocoshard.output.reading import Dataset
+from cocoshard.dataset import paths
+from cocoshard.dataset.integrity import file_fault, require_whole
+from cocoshard.dataset.manifest import File
+from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.publish import present_files
+from cocoshard.hub.push_plan import PushPlan, Step, plan_push, require_room, steps_of
+from cocoshard.storage.faults import explained, retrying
+from cocoshard.storage.hub_faults import RETRY_DELAYS
+from cocoshard.storage.hub_repo import (
+    HubSnapshot,
+    Operation,
+    Repo,
+    UnsettledCommitError,
+    client_output,
+)
+from cocoshard.storage.local import LocalStore
+from cocoshard.storage.store import Store
+
+# A batch costs a few of the requests that the Hub rations, and its size in temporary files.
+_BATCH_FILES = 100
+_BATCH_BYTES = 2 << 30
+_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Pushed:
-    plan: Plan
+class PushOutcome:
+    plan: PushPlan
     commit: str
     changed: bool
 
 
-def find_repo(repo: Repo) -> Snapshot | None:
+def find_repo(repo: Repo) -> HubSnapshot | None:
     try:
-        return Snapshot(repo)
+        return HubSnapshot(repo)
     except MissingFileError:
         if repo.address.revision not in (None, "main"):  # A new repo has no other branch.
             raise
         return None
 
 
-def create_repo(repo: Repo, public: bool) -> Snapshot:
+def create_repo(repo: Repo, public: bool) -> HubSnapshot:
     repo.create(public)
-    return Snapshot(repo)
+    return HubSnapshot(repo)
 
 
 def require_pushable(dataset: Dataset) -> None:
@@ -56,7 +74,7 @@ def require_pushable(dataset: Dataset) -> None:
         )
 
 
-def push_dataset(dataset: Dataset, hub: Snapshot, quiet: bool) -> Pushed:
+def push_dataset(dataset: Dataset, hub: HubSnapshot, quiet: bool) -> PushOutcome:
     """Plans again when a commit is refused or its outcome unknown, keeping what was uploaded."""
     plan = first = plan_push(dataset, hub)
     sender, delays = _Sender(dataset, hub.repo), list(RETRY_DELAYS)
@@ -64,14 +82,14 @@ def push_dataset(dataset: Dataset, hub: Snapshot, quiet: bool) -> Pushed:
         while True:
             landed = sender.landed
             try:
-                return Pushed(first, sender.send(plan, hub), changed=bool(steps_of(first)))
+                return PushOutcome(first, sender.send(plan, hub), changed=bool(steps_of(first)))
             except UnsettledCommitError as error:
                 if sender.landed > landed:
                     delays = list(RETRY_DELAYS)
                 if not delays:
                     raise StorageError(str(error)) from error
                 error.fault.wait(delays.pop(0))
-            hub = Snapshot(hub.repo)
+            hub = HubSnapshot(hub.repo)
             plan = plan_push(dataset, hub)
             if plan.previous not in (first.previous, plan.manifest):
                 raise ConflictError(
@@ -86,7 +104,7 @@ class _Sender:
         self._uploaded: dict[File, CommitOperationAdd] = {}
         self.landed = 0
 
-    def send(self, plan: Plan, hub: Snapshot) -> str:
+    def send(self, plan: PushPlan, hub: HubSnapshot) -> str:
         steps, commit = steps_of(plan), hub.head.commit
         require_room(hub, steps)
         if paths.CARD in plan.switch:
@@ -122,7 +140,66 @@ class _Sender:
         return commit
 
 
-def _summary(plan: Plan) -> str:
+def _summary(plan: PushPlan) -> str:
     if plan.manifest == plan.previous:
         return "Update the dataset's files with cocoshard"
     return f"Push {counted(sum(plan.manifest.rows().values()), 'image')} with cocoshard"
+
+
+def upload(
+    store: Store, files: Sequence[File], repo: Repo, advance: Advance
+) -> Iterator[tuple[File, CommitOperationAdd]]:
+    for batch in _batches(files):
+        additions = _upload_batch(store, batch, repo)
+        yield from zip(batch, additions, strict=True)
+        advance(sum(file.size for file in batch))
+
+
+def _batches(files: Sequence[File]) -> Iterator[list[File]]:
+    batch: list[File] = []
+    for file in files:
+        if len(batch) == _BATCH_FILES or sum(f.size for f in batch) + file.size > _BATCH_BYTES:
+            yield from [batch] if batch else []
+            batch = []
+        batch.append(file)
+    yield from [batch] if batch else []
+
+
+def _upload_batch(store: Store, files: list[File], repo: Repo) -> list[CommitOperationAdd]:
+    with explained("push", store.url), TempFolder() as folder:
+
+        def prepare(file: File) -> CommitOperationAdd:
+            return CommitOperationAdd(file.path, _checked_path(store, file, folder))
+
+        additions = list(map_ahead(prepare, files, _THREADS))
+        repo.upload(additions)
+        for addition in additions:
+            # The Hub wants this one inside the commit, and its temporary copy is about to go.
+            if isinstance(addition.path_or_fileobj, str):
+                addition.path_or_fileobj = Path(addition.path_or_fileobj).read_bytes()
+        return additions
+
+
+def _checked_path(store: Store, file: File, folder: str) -> str:
+    """A local path to the file, which is known to be what the manifest says.
+
+    Given a remote file object, the client would download it twice, and older ones would skip Xet.
+    """
+    if isinstance(store, LocalStore):
+        require_whole(store, file)
+        return store.locate(file.path)
+    path = os.path.join(folder, file.path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+
+    def download() -> None:
+        with store.open(file.path) as source, open(path, "wb") as target:
+            shutil.copyfileobj(source, target, 16 << 20)
+
+    with explained("copy", store.locate(file.path)):
+        retrying(download)
+    if file_fault(LocalStore(folder), file):
+        raise DatasetError(
+            f"{store.locate(file.path)} has changed since it was written. "
+            "Delete it, and build the dataset again."
+        )
+    return path

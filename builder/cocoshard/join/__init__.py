@@ -1,1 +1,1 @@
-"""Pairs the files of a source with their COCO records, and turns the rows into Arrow."""
+"""A source's images, annotations and table as rows, and the split of each row."""

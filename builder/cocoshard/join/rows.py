@@ -8,9 +8,10 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from cocoshard.coco.records import Indices, Records
-from cocoshard.coco.schema import SourceFile
-from cocoshard.source.tree import Entry, read_entries
+from cocoshard.files.tree import Entry, read_entries
+from cocoshard.formats.coco.json_text import Records
+from cocoshard.schema.arrays import Indices
+from cocoshard.schema.columns import SourceFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +44,14 @@ class Rows:
     names: list[str]
     # The split of each row in the source, which need not be its split in the dataset.
     source_splits: list[str]
-    pictures: list[Entry]
+    image_files: list[Entry]
     masks: list[Entry | None]
     # An estimate of each row's annotations' size, in bytes.
     annotation_bytes: Indices
     metadata: dict[str, pa.Array]
     # A row's key in the table, where no column shows it.
     metadata_keys: list[str | None]
+    has_table_row: list[bool]
     files: tuple[FileRows, ...]
 
     def __len__(self) -> int:
@@ -67,21 +69,22 @@ class Rows:
             pick(self.ids),
             pick(self.names),
             splits,
-            pick(self.pictures),
+            pick(self.image_files),
             pick(self.masks),
             self.annotation_bytes[rows],
             {name: column.take(pa.array(rows)) for name, column in self.metadata.items()},
             pick(self.metadata_keys),
+            pick(self.has_table_row),
             tuple(part.take(rows) for part in self.files if part.file.split in present),
         )
 
     def read_files(self) -> Iterator[bytes]:
-        """Each row's picture, and then its mask if it has one."""
-        pairs = zip(self.pictures, self.masks, strict=True)
+        """Each row's image, and then its mask if it has one."""
+        pairs = zip(self.image_files, self.masks, strict=True)
         return read_entries([entry for pair in pairs for entry in pair if entry])
 
-    def picture_bytes(self) -> Indices:
-        pairs = zip(self.pictures, self.masks, strict=True)
+    def image_bytes(self) -> Indices:
+        pairs = zip(self.image_files, self.masks, strict=True)
         return np.fromiter((p.size + (m.size if m else 0) for p, m in pairs), np.int64, len(self))
 
     def detached(self, only_in_memory: bool = False) -> "Rows":

@@ -8,29 +8,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.collector import collector_paused
-from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.base.errors import SourceError
+from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, Report
+from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, counted, shown
-from cocoshard.base.values import Record, is_int_text
-from cocoshard.coco.labels import class_names, extend_labels
-from cocoshard.coco.records import Indices, indices
-from cocoshard.coco.schema import ROW_COLUMNS, Kind, RowSchema, SourceFile
-from cocoshard.coco.survey import Survey
-from cocoshard.join.annotation_checks import check_annotations
-from cocoshard.join.discovery import survey_files
-from cocoshard.join.images import Images, gather_images
-from cocoshard.join.layout import Placed, place_files
-from cocoshard.join.metadata import Metadata, join_metadata
+from cocoshard.base.values import Record, id_text, is_int_text
+from cocoshard.files.listing import Listing
+from cocoshard.files.tree import Entry
+from cocoshard.formats.coco.layout import AnnotationFile
+from cocoshard.formats.coco.survey import NO_ID
+from cocoshard.formats.registry import read_annotations
+from cocoshard.join.image_files import Images, find_images
 from cocoshard.join.rows import FileRows, Rows
-from cocoshard.join.texts import Texts
-from cocoshard.source.listing import Listing
-from cocoshard.source.tree import Entry
+from cocoshard.join.table_columns import TableColumns, join_metadata
+from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.columns import ROW_COLUMNS, Kind, RowSchema, SourceFile
+from cocoshard.schema.fields import parse_record
+from cocoshard.schema.labels import class_names, extend_labels
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
     location: str
+    options: SourceOptions
     schema: RowSchema
     class_names: tuple[str, ...]
     files: tuple[SourceFile, ...]
@@ -44,54 +45,45 @@ class Source:
     problems: tuple[Problem, ...]
     # The JSON files and tables that all of this was read from.
     inputs: tuple[Entry, ...]
-    texts: Texts
 
     @property
     def splits(self) -> list[str]:
         return list(dict.fromkeys(file.split for file in self.files))
 
-    def require_unchanged(self) -> None:
-        for entry in self.inputs:
-            if not entry.volume.is_unchanged(entry):
-                raise SourceChangedError.about(entry.location)
 
-
-@collector_paused()
+@gc_paused()
 def read_source(listing: Listing) -> Source:
     problems: list[Problem] = []
-    report, texts, survey = problems.append, Texts(), Survey()
-    placed = find_files(listing, texts, survey)
-    schema = survey.schema()
-    images = gather_images(listing, placed, report)
+    report = problems.append
+    annotation_files, schema = read_annotations(listing)
+    images = find_images(listing, annotation_files, report)
     taken = ROW_COLUMNS | {field.name for field in schema.image_extras}
-    metadata = join_metadata(listing, placed, images, taken, report)
+    metadata = join_metadata(listing, annotation_files, images, taken, report)
     schema = replace(
         schema, metadata=tuple(pa.field(n, c.type) for n, c in metadata.columns.items())
     )
-    files = tuple(_source_files(placed, report))
-    for file in placed:
-        check_annotations(file, report)
+    files = tuple(_source_files(annotation_files, report))
+    for file in annotation_files:
+        _check_annotation_ids(file, report)
     kept = _kept_items(images, metadata, listing.options.only_listed, report)
     if not kept:
         raise no_rows_error(listing.location, problems)
     return Source(
         listing.location,
+        listing.options,
         schema,
         extend_labels((), (name for file in files for name in file.class_names.values())),
         files,
-        {file.path: file.document.tables for file in placed},
+        {file.path: file.document.tables for file in annotation_files},
         metadata.key,
         metadata.names,
-        _rows(schema, placed, files, images, metadata, kept),
+        _rows(schema, annotation_files, files, images, metadata, kept),
         tuple(problems),
-        tuple(listing.tree.files[path] for path in [*(f.path for f in placed), *metadata.paths]),
-        texts,
+        tuple(
+            listing.tree.files[path]
+            for path in [*(f.path for f in annotation_files), *metadata.paths]
+        ),
     )
-
-
-def find_files(listing: Listing, texts: Texts, survey: Survey) -> list[Placed]:
-    named = [item.path in listing.tree.files for item in listing.annotations]
-    return place_files(survey_files(listing, texts, survey), chosen=bool(named) and all(named))
 
 
 def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
@@ -100,15 +92,17 @@ def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
         return SourceError(f"{location} lists no images, so the dataset would have no rows.")
     return SourceError(
         f"The dataset would have no rows: {counted(len(lost), 'image')} of {location} cannot be "
-        f"used, such as in {lost[0]}. If the pictures are elsewhere, name their folder "
+        f"used, such as in {lost[0]}. If the images are elsewhere, name their folder "
         "with --images."
     )
 
 
-def _source_files(placed: Sequence[Placed], report: Report) -> Iterator[SourceFile]:
+def _source_files(
+    annotation_files: Sequence[AnnotationFile], report: Report
+) -> Iterator[SourceFile]:
     roles: Counter[tuple[str, str]] = Counter()
     led: set[tuple[str, Kind]] = set()
-    for file in placed:
+    for file in annotation_files:
         document = file.document
         roles[file.split, file.task] += 1
         number = roles[file.split, file.task]
@@ -123,36 +117,39 @@ def _source_files(placed: Sequence[Placed], report: Report) -> Iterator[SourceFi
         yield SourceFile(file.path, file.split, file.task, role, usual_for, by_value)
 
 
-def _kept_items(images: Images, metadata: Metadata, only_listed: bool, report: Report) -> list[int]:
-    kept = []
-    for item, (picture, has_row) in enumerate(zip(images.pictures, metadata.has_row, strict=True)):
-        if picture and not has_row:
-            code = Code.UNLISTED_IMAGE if only_listed else Code.METADATA_MISSING_ROW
-            outcome = "is left out" if only_listed else "has nulls"
-            about = f"image {images.ids[item]} ({shown(images.names[item])})"
-            report(images.problem(item, code, f"{about} has no row in the table, and {outcome}"))
-        if picture and (has_row or not only_listed):
-            kept.append(item)
+def _kept_items(
+    images: Images, metadata: TableColumns, only_listed: bool, report: Report
+) -> list[int]:
+    """Those with an image file."""
+    kept = [item for item, entry in enumerate(images.image_files) if entry]
+    for item in (item for item in kept if not metadata.has_row[item]):
+        code = Code.UNLISTED_IMAGE if only_listed else Code.METADATA_MISSING_ROW
+        outcome = "is left out" if only_listed else "has nulls"
+        about = f"image {images.ids[item]} ({shown(images.names[item])})"
+        report(images.problem(item, code, f"{about} has no row in the table, and {outcome}"))
     return kept
 
 
 def _rows(
     schema: RowSchema,
-    placed: Sequence[Placed],
+    annotation_files: Sequence[AnnotationFile],
     files: Sequence[SourceFile],
     images: Images,
-    metadata: Metadata,
+    metadata: TableColumns,
     kept: list[int],
 ) -> Rows:
     ids = list(map(int, images.ids)) if schema.image_id == pa.int64() else images.ids
-    rank = {file: min(n for n, f in enumerate(placed) if f.split == file.split) for file in placed}
+    rank = {
+        file: min(n for n, f in enumerate(annotation_files) if f.split == file.split)
+        for file in annotation_files
+    }
     kept.sort(key=ids.__getitem__)
     kept.sort(key=lambda item: rank[images.files[item]])
     # One past the end stays -1, for annotations whose owner is -1.
     row_of = np.full(len(ids) + 1, -1)
     row_of[kept] = np.arange(len(kept))
     parts, annotation_bytes = [], np.zeros(len(kept), np.int64)
-    for source, file in zip(placed, files, strict=True):
+    for source, file in zip(annotation_files, files, strict=True):
         part = _file_rows(source, file, np.append(row_of[images.items[file.path]], -1))
         sizes = np.bincount(part.annotation_rows, part.annotations.lengths, len(kept))
         annotation_bytes += (sizes * source.document.density).astype(np.int64)
@@ -161,17 +158,18 @@ def _rows(
     return Rows(
         [ids[item] for item in kept],
         [as_unicode(images.names[item]) for item in kept],
-        [images.files[item].split for item in kept],
-        [picture for item in kept if (picture := images.pictures[item])],
+        [images.splits[item] for item in kept],
+        [image_file for item in kept if (image_file := images.image_files[item])],
         [images.masks[item] for item in kept],
         annotation_bytes,
         {name: column.take(positions) for name, column in metadata.columns.items()},
         [metadata.keys[item] for item in kept],
+        [metadata.has_row[item] for item in kept],
         tuple(parts),
     )
 
 
-def _file_rows(source: Placed, file: SourceFile, rows: Indices) -> FileRows:
+def _file_rows(source: AnnotationFile, file: SourceFile, rows: Indices) -> FileRows:
     def by_row(owners: Indices) -> Indices:
         return np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
 
@@ -186,3 +184,34 @@ def _file_rows(source: Placed, file: SourceFile, rows: Indices) -> FileRows:
         annotation_rows[annotations],
         document.kinds[annotations],
     )
+
+
+def _check_annotation_ids(file: AnnotationFile, report: Report) -> None:
+    document = file.document
+    for record in _parsed(file, np.flatnonzero(document.owners < 0)):
+        own_id = "" if record.get("id") is None else id_text(record["id"])
+        message = (
+            f"annotation {own_id or 'without an id'} is left out: its image "
+            f"{shown(record.get('image_id'))} is not listed"
+        )
+        report(Problem(Code.ORPHAN_ANNOTATION, file.path, own_id, message, file.split))
+    for kind in np.flatnonzero(np.bincount(document.kinds)):
+        positions = np.flatnonzero((document.kinds == kind) & (document.id_codes != NO_ID))
+        ordered = np.sort(document.id_codes[positions])
+        if not (ordered[1:] == ordered[:-1]).any():
+            continue
+        _, firsts = np.unique(document.id_codes[positions], return_index=True)
+        for record in _parsed(file, np.delete(positions, firsts)):
+            own_id, image_id = id_text(record["id"]), id_text(record.get("image_id"))
+            message = f"the annotation id {own_id} is used again on image {image_id}; both are kept"
+            report(
+                Problem(
+                    Code.REPEATED_ANNOTATION_ID, file.path, own_id, message, file.split, image_id
+                )
+            )
+
+
+def _parsed(file: AnnotationFile, positions: Indices) -> Iterator[Record]:
+    for start in range(0, len(positions), 4096):
+        for text in file.document.annotations.take(positions[start : start + 4096]).read():
+            yield parse_record(text, file.path)

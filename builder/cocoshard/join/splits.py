@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
+
+import xxhash
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
@@ -11,25 +12,21 @@ from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.split_names import split_name, split_order
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import id_text
-from cocoshard.coco.fields import parse_record
-from cocoshard.coco.records import Indices, indices
-from cocoshard.join.balance import deal
 from cocoshard.join.source import Source
+from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.fields import parse_record
 
 _MOST_SPLITS = 100
+# Close enough, as a share of all rows. Stopping here leaves the seed its say.
+_TOLERANCE = 0.005
+_MOST_EXCHANGES = 200
+_MOST_SIZES = 200
 
 
-@dataclass(frozen=True)
-class Division:
-    # Each split's positions in the source's rows, in the order of their ids.
-    rows: dict[str, Indices]
-    # The split of every group that was ever dealt, so that none moves later.
-    groups: dict[str, str]
-
-
-def divide(
+def assign_splits(
     source: Source, options: SplitOptions, settled: Mapping[str, str], report: Report
-) -> Division:
+) -> tuple[dict[str, Indices], dict[str, str]]:
+    """Each split's positions in the source's rows, and the split of each group."""
     splits = source.rows.source_splits
     groups: dict[str, str] = {}
     if options.column is not None:
@@ -45,7 +42,7 @@ def divide(
         for row in (b for a, b in pairwise(rows) if ids[a] == ids[b]):
             fault = f"shares its id with an image from another file, in the new {split} split"
             report(_problem(source, row, Code.REPEATED_IMAGE_ID, fault))
-    return Division({s: indices(members[s]) for s in sorted(members, key=split_order)}, groups)
+    return {s: indices(members[s]) for s in sorted(members, key=split_order)}, groups
 
 
 def missing_classes(counts: Mapping[str, Mapping[str, int]], location: str) -> Iterator[Problem]:
@@ -94,7 +91,7 @@ def _by_ratios(
     # A group that the source has in another split must follow it there, or it would leak.
     pinned = {g: s for g, s in zip(groups, splits, strict=True) if s != divided and g in sizes}
     known = {**pinned, **settled} if options.group_by else dict(settled)
-    known |= deal(sizes, known, ratios, options.seed)
+    known |= assign_groups(sizes, known, ratios, options.seed)
     splits = [known[g] if s == divided else s for g, s in zip(groups, splits, strict=True)]
     if options.group_by:
         _report_leaks(source, groups, splits, report)
@@ -147,3 +144,66 @@ def _problem(source: Source, row: int, code: Code, fault: str) -> Problem:
     split, image_id = source.rows.source_splits[row], id_text(source.rows.ids[row])
     file = next(file for file in source.files if file.split == split)
     return Problem(code, file.path, image_id, f"image {image_id} {fault}", split, image_id)
+
+
+def assign_groups(
+    sizes: Mapping[str, int], settled: Mapping[str, str], ratios: Mapping[str, float], seed: int
+) -> dict[str, str]:
+    """The split of each group that is not `settled` in one already."""
+    total = sum(sizes.values())
+    needs = {split: share * total for split, share in ratios.items()}
+    for group, size in sizes.items():
+        if settled.get(group) in needs:
+            needs[settled[group]] -= size
+    fresh = sorted(
+        (group for group in sizes if group not in settled),
+        key=lambda group: (xxhash.xxh3_64_intdigest(f"{seed}:{group}".encode()), group),
+    )
+    members: dict[str, list[str]] = {split: [] for split in ratios}
+    for group in fresh:
+        split = max(needs, key=needs.__getitem__)
+        members[split].append(group)
+        needs[split] -= sizes[group]
+    for _ in range(_MOST_EXCHANGES):
+        is_close = max(map(abs, needs.values())) <= max(1, _TOLERANCE * total)
+        if is_close or not _exchange(members, needs, sizes):
+            break
+    _fill_empty(members, {settled[group] for group in sizes if group in settled}, sizes)
+    return {group: split for split, groups in members.items() for group in groups}
+
+
+def _exchange(
+    members: dict[str, list[str]], needs: dict[str, float], sizes: Mapping[str, int]
+) -> bool:
+    """Make the move or swap that lowers the squared error most, if any does."""
+    offers: dict[str, dict[int, str | None]] = {
+        split: {0: None, **{sizes[group]: group for group in groups[-_MOST_SIZES:]}}
+        for split, groups in members.items()
+    }
+    best, gain = None, 1e-9
+    for a, b in combinations(members, 2):
+        for given in offers[a]:
+            for taken in offers[b]:
+                shift = given - taken
+                if (saved := shift * (needs[b] - needs[a] - shift)) > gain:
+                    best, gain = (a, b, given, taken), saved
+    if best is None:
+        return False
+    a, b, given, taken = best
+    for source, target, size in ((a, b, given), (b, a, taken)):
+        if (group := offers[source][size]) is not None:
+            members[source].remove(group)
+            members[target].append(group)
+            needs[source] += size
+            needs[target] -= size
+    return True
+
+
+def _fill_empty(members: dict[str, list[str]], in_use: set[str], sizes: Mapping[str, int]) -> None:
+    """A split that was asked for is better too large than absent."""
+    for split, groups in members.items():
+        spare = [g for name, g in members.items() if len(g) + (name in in_use) > 1 and g]
+        if not groups and split not in in_use and spare:
+            donor = max(spare, key=len)
+            groups.append(min(donor, key=sizes.__getitem__))
+            donor.remove(groups[0])

@@ -1,1 +1,1 @@
-"""Folders and object stores behind one small interface, with retries and clear errors."""
+"""Folders, object stores and Hub repos behind one small interface, with retries and errors."""

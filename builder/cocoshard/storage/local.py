@@ -176,3 +176,11 @@ class LocalStore(Store):
 
     def _make_parent(self, path: str) -> None:
         os.makedirs(os.path.dirname(self.locate(path)), exist_ok=True)
+
+
+def clear_partial_files(store: Store, folder: str = "") -> None:
+    """Remove the unfinished files and workspaces that killed runs left directly in a folder."""
+    for path in filter(is_partial, store.sizes(folder)):
+        store.delete(path)
+    for workspace in filter(is_partial, store.subfolders(folder)):
+        store.delete_folder(workspace)

@@ -1,15 +1,15 @@
-"""A folder in any fsspec file system."""
+"""A folder in any fsspec file system, such as one in a Hub repo."""
 
 import os
 import posixpath
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, NoReturn, TypeVar, cast
 
 from cocoshard.base.concurrency import for_each
-from cocoshard.base.errors import MissingFileError, StorageError
-from cocoshard.base.scratch import Scratch
+from cocoshard.base.errors import MissingFileError, StorageError, UsageError
+from cocoshard.base.temp_folder import TempFolder
 from cocoshard.storage.faults import explained, retrying
 from cocoshard.storage.local import PARTIAL
 from cocoshard.storage.store import UNSTAMPED, Stat, Store
@@ -112,7 +112,7 @@ class RemoteStore(Store):
 
     def workspace(self, folder: str) -> AbstractContextManager[str]:
         with explained("write", "the temporary folder"):
-            return Scratch()
+            return TempFolder()
 
     def put(self, local_path: str, path: str) -> None:
         self._upload(path, lambda full: self.fs.put_file(local_path, full))
@@ -146,3 +146,29 @@ def _stat(info: Mapping[str, Any]) -> Stat:
     stamp = "-".join(str(info[key]) for key in _STAMP_KEYS if info.get(key) is not None)
     # Without a stamp, a file must count as changed every time.
     return Stat(int(info.get("size") or 0), stamp or f"{UNSTAMPED}{uuid.uuid4().hex}")
+
+
+class ReadOnly:
+    """On the Hub each write would be a commit that readers see, so none is allowed."""
+
+    url: str
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError(
+            f"{self.url} is on the Hub, where only `cocoshard push` and `cocoshard build` write. "
+            "Write to a folder or a bucket instead."
+        )
+
+    write = create = workspace = put = move = delete = delete_folder = _refuse
+
+
+class HubFolder(ReadOnly, RemoteStore):
+    """Any folder of any repo, such as one that holds a COCO source."""
+
+    def _ls(self, full: str) -> list[dict[str, Any]]:
+        try:
+            return super()._ls(full)
+        except OSError as error:
+            if type(error).__name__ == "EntryNotFoundError":  # From clients before 1.0.
+                return []
+            raise

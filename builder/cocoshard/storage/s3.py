@@ -49,17 +49,25 @@ class S3Store(RemoteStore):
 
         return self._call(action, path, request)
 
-    def _list(self, folder: str, **more: Any) -> Iterator[tuple[str, Stat]]:
+    def _pages(self, folder: str, **more: Any) -> Iterator[Any]:
         """Not `fs.find`, which takes a missing bucket for an empty folder."""
-        root = self._full("").partition("/")[2]
         while True:
-            page = self._s3("list", folder, "list_objects_v2", "Prefix", **more)
-            for item in page.get("Contents", ()):
-                if not item["Key"].endswith("/"):
-                    yield item["Key"][len(root) + bool(root) :], Stat(item["Size"], item["ETag"])
+            yield (page := self._s3("list", folder, "list_objects_v2", "Prefix", **more))
             if not page.get("IsTruncated"):
                 return
             more["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _list(self, folder: str, **more: Any) -> Iterator[tuple[str, Stat]]:
+        start = self._key_start()
+        for page in self._pages(folder, **more):
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):
+                    yield item["Key"][start:], Stat(item["Size"], item["ETag"])
+
+    def _key_start(self) -> int:
+        """Where in a key the path in this store begins."""
+        root = self._full("").partition("/")[2]
+        return len(root) + bool(root)
 
     def walk(
         self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
@@ -68,6 +76,10 @@ class S3Store(RemoteStore):
 
     def sizes(self, folder: str) -> dict[str, int]:
         return {path: stat.size for path, stat in self._list(folder, Delimiter="/")}
+
+    def subfolders(self, folder: str) -> set[str]:
+        pages, start = self._pages(folder, Delimiter="/"), self._key_start()
+        return {item["Prefix"][start:-1] for p in pages for item in p.get("CommonPrefixes", ())}
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -123,9 +135,8 @@ class S3Store(RemoteStore):
         # The parts of a killed upload are billed but not listed. Not every role may see them.
         with suppress(StorageError):
             page = self._s3("list", folder, "list_multipart_uploads", "Prefix")
-            root = self._full("").partition("/")[2]
             for upload in page.get("Uploads", ()):
-                path = upload["Key"][len(root) + bool(root) :]
+                path = upload["Key"][self._key_start() :]
                 self._s3("delete", path, "abort_multipart_upload", UploadId=upload["UploadId"])
 
 

@@ -1,9 +1,11 @@
 """The operations that cocoshard needs of a place that holds files."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import IO, NamedTuple
+from types import SimpleNamespace
+from typing import IO, NamedTuple, cast
 
 from cocoshard.base.errors import MissingFileError
 
@@ -49,6 +51,28 @@ class Store(ABC):
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each file directly in a folder, by its path in the store."""
         return {path: stat.size for path, stat in self.walk(folder, lambda _: False)}
+
+    def subfolders(self, folder: str) -> set[str]:
+        """The folders directly in a folder, by their paths in the store."""
+        found: set[str] = set()
+
+        def note(subfolder: str) -> bool:
+            found.add(subfolder)
+            return False
+
+        deque(self.walk(folder, note), maxlen=0)
+        return found
+
+    def open_ranges(self, path: str, size: int, read_ahead: int = 0) -> IO[bytes]:
+        """Like `open`, but it fetches only what is asked for, and each fetch is a `read`."""
+        from fsspec.spec import AbstractBufferedFile
+
+        ranges = SimpleNamespace(cat_file=self.read)
+        cache = "readahead" if read_ahead else "none"
+        file = AbstractBufferedFile(
+            ranges, path, block_size=read_ahead, cache_type=cache, size=size
+        )
+        return cast(IO[bytes], file)
 
     @abstractmethod
     def walk(

@@ -9,9 +9,9 @@ from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, is_int64
-from cocoshard.commands.opening import open_dataset
+from cocoshard.dataset.opening import open_dataset
 from cocoshard.training.source_ids import SourceIds
-from cocoshard.training.values import plain
+from cocoshard.training.targets import plain
 
 _KEYS = ("image_id", "labels", "scores", "boxes")
 
@@ -39,9 +39,9 @@ def to_results(
         `{"image_id", "category_id", "bbox", "score"}` for each box, ready for `json.dump`.
 
     Example:
-        >>> results = cocoshard.to_results("out", predictions, split="validation")
-        >>> truth = COCO("my-coco/annotations/instances_val.json")
-        >>> evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+        >>> found = {"image_id": 25, "labels": [2], "scores": [0.9], "boxes": [[10, 10, 30, 40]]}
+        >>> cocoshard.to_results("out", [found], split="validation")
+        [{'image_id': 25, 'category_id': 5, 'bbox': [10.0, 10.0, 20.0, 30.0], 'score': 0.9}]
     """
     dataset = open_dataset(dataset_path, storage_options)
     with silenced(quiet):

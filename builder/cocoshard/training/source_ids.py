@@ -9,14 +9,13 @@ import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.progress import progress
-from cocoshard.base.values import id_text, is_int_text, loads
-from cocoshard.coco.labels import declared_categories, name_of, placeholder
-from cocoshard.coco.restore import home_split
-from cocoshard.coco.schema import Kind
-from cocoshard.output.groups import open_groups
-from cocoshard.output.manifest import CocoFile, Shard
-from cocoshard.output.reading import Dataset
-from cocoshard.training.values import id_number
+from cocoshard.base.values import id_text, is_int_text
+from cocoshard.dataset.manifest import CocoFile, Shard
+from cocoshard.dataset.opening import Dataset
+from cocoshard.schema.columns import Kind
+from cocoshard.schema.extra import RowExtra
+from cocoshard.schema.labels import declared_categories, name_of, placeholder
+from cocoshard.training.targets import id_number
 
 _COLUMNS = ("image_id", "extra", "objects.category", "objects.category_id")
 
@@ -58,12 +57,13 @@ class SourceIds:
         return self._category_ids[image.files]
 
     def _add(self, split: str, image_id: Any, extra_text: str | None, uses: Any) -> None:
-        extra = loads(extra_text) if extra_text else {}
-        source_split = extra.get("source_split") or home_split(split, self._source_splits)
-        patches = extra.get("image", {})
+        extra = RowExtra.parse(extra_text)
+        source_split = extra.split_in_source(split, self._source_splits)
         listing = (f for f in self._files if f.split == source_split)
-        files = tuple(sorted((f for f in listing if not patches or f.role in patches), key=_rank))
-        own_id = patches.get(files[0].role, {}).get("set", {}).get("id")
+        files = tuple(
+            sorted((f for f in listing if not extra.image or f.role in extra.image), key=_rank)
+        )
+        own_id = extra.source_image_id(files[0].role)
         image = SourceImage(split, image_id if own_id is None else own_id, files)
         self._images[id_number(image_id)].append(image)
         self._uses[source_split].update(uses)
@@ -109,12 +109,11 @@ def _rank(file: CocoFile) -> int:
 
 
 def _id_columns(dataset: Dataset, shard: Shard) -> list[tuple[Any, str | None, Any]]:
-    groups = open_groups(dataset, shard)
-    return [row for n in range(len(groups.sizes)) for row in _rows(groups.read(n, _COLUMNS))]
+    return [row for batch in dataset.batches(shard, _COLUMNS) for row in _rows(batch)]
 
 
-def _rows(table: pa.Table) -> Iterator[tuple[Any, str | None, Any]]:
-    objects = table["objects"].combine_chunks()
+def _rows(table: pa.RecordBatch) -> Iterator[tuple[Any, str | None, Any]]:
+    objects = table["objects"]
     labels, ids = objects.field("category").to_pylist(), objects.field("category_id").to_pylist()
     uses = (list(zip(*pair, strict=True)) for pair in zip(labels, ids, strict=True))
     return zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), uses, strict=True)

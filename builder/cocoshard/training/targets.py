@@ -1,4 +1,4 @@
-"""A row as what a model is trained on."""
+"""A row as what a model is trained on, and values as trainers hold them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,10 @@ import numpy.typing as npt
 
 from cocoshard.base.errors import DatasetError, UsageError
 from cocoshard.base.text import listed, shown
-from cocoshard.base.values import Record
-from cocoshard.coco.objects import each_object
-from cocoshard.coco.regions import RunMask, usable_polygons
-from cocoshard.training.values import id_number, plain
+from cocoshard.base.values import Record, is_int_text
+from cocoshard.schema.images import derived_id
+from cocoshard.schema.objects import each_object
+from cocoshard.schema.rasterising import RunMask, usable_polygons
 
 _REQUIRED = ("category", "bbox", "area", "iscrowd")
 _OPTIONAL = ("id", "segmentation", "rle", "keypoints", "extra")
@@ -33,7 +33,9 @@ def to_annotations(row: Mapping[str, Any]) -> dict[str, Any]:
         any of them has some. A text `image_id` becomes a number that `to_results` knows.
 
     Example:
-        >>> processor(images=row["image"], annotations=cocoshard.to_annotations(row))
+        >>> row = datasets.load_dataset("out")["train"][0]
+        >>> [target["category_id"] for target in cocoshard.to_annotations(row)["annotations"]]
+        [3, 1]
     """
     cells = [cell for cell in _cells(row, "to_annotations") if _is_target(cell)]
     image_id = id_number(_value(row, "image_id"))
@@ -62,7 +64,7 @@ def to_masks(row: Mapping[str, Any]) -> npt.NDArray[np.bool_]:
         An (objects, height, width) array. An object with no usable mask has an empty one.
 
     Example:
-        >>> cocoshard.to_masks(dataset["train"][0]).shape
+        >>> cocoshard.to_masks(datasets.load_dataset("out")["train"][0]).shape
         (2, 256, 256)
     """
     from pycocotools import mask as coco_mask
@@ -136,3 +138,25 @@ def _require(row: Any, names: Sequence[str]) -> None:
             f"The row has no {listed(map(shown, missing))}. Give one row of a dataset that "
             "cocoshard built, such as dataset['train'][0], with those columns kept."
         )
+
+
+def plain(value: Any) -> Any:
+    """Arrays and tensors of any library, at any depth, as Python's lists and numbers."""
+    if type(value) in (int, float, str) or value is None:
+        return value
+    if hasattr(value, "tolist"):
+        # Only an array of objects, such as ragged polygons, can have more arrays in it.
+        is_ragged = getattr(getattr(value, "dtype", None), "kind", "") == "O"
+        return plain(value.tolist()) if is_ragged else value.tolist()
+    if hasattr(value, "numpy"):
+        return plain(value.numpy())
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def id_number(image_id: int | str) -> int:
+    """An image's id as a tensor can hold it."""
+    if isinstance(image_id, str):
+        return int(image_id) if is_int_text(image_id) else derived_id(image_id)
+    return image_id

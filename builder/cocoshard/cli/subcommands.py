@@ -1,0 +1,331 @@
+"""Each command's flags, and what it prints of its function's result."""
+
+from typing import Any
+
+import click
+
+import cocoshard
+from cocoshard.base.text import counted, human_size, listed
+from cocoshard.cli.options import common_options, source_options, split_options
+from cocoshard.cli.printing import problem_count, rows_by_split, show, tell, warn
+
+_MOST_CLASSES = 20
+
+
+@click.command()
+@click.argument("source")
+@click.argument("output")
+@click.option(
+    "--format",
+    type=click.Choice(["parquet", "arrow", "both"]),
+    default="parquet",
+    help="Arrow is what load_from_disk opens. [default: parquet]",
+)
+@click.option("--max-shard-size", metavar="SIZE", help="[default: 500MB, or as last time]")
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]")
+@click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster.")
+@split_options
+@source_options
+@common_options
+def build(as_json: bool, **options: Any) -> None:
+    """Build a dataset from COCO, or bring one up to date.
+
+    SOURCE is a folder, a zip or a JSON file. OUTPUT is a folder, a URL such as s3://bucket/coco,
+    or hf://datasets/ORG/NAME.
+
+    \b
+    Example:
+      cocoshard build my-coco s3://bucket/coco
+    """
+    result = cocoshard.build(**options)
+    warn(result.details, options["quiet"])
+    where = f", listed in {result.problems_file}" if result.problems else ""
+    show(
+        result,
+        as_json,
+        f"Built {result.output}\n"
+        f"  {rows_by_split(result.rows)}, {counted(result.objects, 'object')}\n"
+        f"  {counted(result.shards_written, 'shard')} written, {result.shards_reused:,} reused, "
+        f"{human_size(result.size)} in all\n"
+        f"  {problem_count(result.problems)}{where}",
+    )
+
+
+@click.command()
+@click.argument("source")
+@click.option("--decode", is_flag=True, help="Decode every image, to find damaged ones.")
+@source_options
+@common_options
+def check(as_json: bool, **options: Any) -> None:
+    """Report what a build would find, and write nothing.
+
+    \b
+    Example:
+      cocoshard check export.zip --decode
+    """
+    result = cocoshard.check(**options)
+    warn(result.details, options["quiet"])
+    lines = [f"{rows_by_split(result.rows)}, {counted(result.objects, 'object')}"]
+    lines += [f"  read {path}" for path in result.files]
+    show(
+        result,
+        as_json,
+        "\n".join([*lines, *_class_table(result.classes), problem_count(result.problems)]),
+    )
+
+
+def _class_table(classes: dict[str, dict[str, int]]) -> list[str]:
+    names = dict.fromkeys(name for counts in classes.values() for name in counts)
+    ranked = sorted(
+        names, key=lambda name: -sum(counts.get(name, 0) for counts in classes.values())
+    )
+    table = [["class", *classes]]
+    table += [
+        [n[:40], *(f"{c.get(n, 0):,}" for c in classes.values())] for n in ranked[:_MOST_CLASSES]
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
+    ]
+    if len(ranked) > _MOST_CLASSES:
+        lines.append(f"... and {len(ranked) - _MOST_CLASSES:,} more classes; --json lists all")
+    return ["", *lines, ""] if ranked else []
+
+
+@click.command()
+@click.argument("dataset")
+@click.option(
+    "--against", metavar="SOURCE", help="Also compare every record and image with this source."
+)
+@source_options
+@common_options
+def verify(as_json: bool, **options: Any) -> None:
+    """Check that a dataset is whole, and equals its source.
+
+    Exits with 1 and shows the first differences if it does not.
+
+    \b
+    Example:
+      cocoshard verify out --against my-coco
+    """
+    result = cocoshard.verify(**options)
+    if result.ok:
+        equal = f", and equal to {options['against']}" if options["against"] else ""
+        text = f"{counted(result.files, 'file')} whole, with {rows_by_split(result.rows)}{equal}."
+    else:
+        text = "\n  ".join(
+            [f"{counted(result.difference_count, 'difference')}:", *result.differences]
+        )
+    show(result, as_json, text)
+    if not result.ok:
+        raise SystemExit(1)
+
+
+@click.command()
+@click.argument("dataset")
+@click.argument("dest")
+@click.option(
+    "--layout",
+    type=click.Choice(["source", "coco", "roboflow"]),
+    default="source",
+    help="The source's own files, or normalised COCO. [default: source]",
+)
+@click.option("--split", metavar="NAME", help="Export only this split.")
+@click.option(
+    "--where", multiple=True, metavar="COLUMN=VALUE", help="Export only these rows. Repeatable."
+)
+@click.option("--no-images", is_flag=True, help="Write only the JSON and the table.")
+@common_options
+def export(as_json: bool, **options: Any) -> None:
+    """Write a dataset back as COCO files.
+
+    \b
+    Example:
+      cocoshard export out kenya --where country=KE
+    """
+    result = cocoshard.export(**options)
+    text = (
+        f"Exported {rows_by_split(result.rows)} to {result.dest}: {counted(result.files, 'file')}."
+    )
+    show(result, as_json, text)
+
+
+@click.command("write-state")
+@click.argument("dataset")
+@common_options
+def write_state(as_json: bool, **options: Any) -> None:
+    """Make a dataset open with datasets.load_from_disk.
+
+    state.json cannot point at Parquet, so this adds an Arrow copy. It also works on what any
+    other builder's download_and_prepare left.
+
+    \b
+    Example:
+      cocoshard write-state s3://bucket/coco
+    """
+    result = cocoshard.write_state(**options)
+    cost = f"The Arrow copy takes {human_size(result.bytes_written)} more."
+    lines = [
+        f"load_from_disk now opens {result.output}: {rows_by_split(result.rows)}.",
+        cost if result.bytes_written else "The Arrow files were there already.",
+    ]
+    if result.images_embedded:
+        lines.append(f"Embedded {counted(result.images_embedded, 'image')} that had only a path.")
+    show(result, as_json, "\n".join(lines))
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@common_options
+def sample(folder: str, storage_options: dict[str, Any], as_json: bool, quiet: bool) -> None:
+    """Draw a small COCO source to try things on.
+
+    \b
+    Example:
+      cocoshard sample my-coco
+    """
+    from cocoshard.commands.sample import sample as draw
+
+    result = draw(folder, storage_options=storage_options)
+    show(
+        result,
+        as_json,
+        f"Drew {counted(result.images, 'image')} with their COCO files in {result.source}",
+    )
+
+
+@click.command()
+@click.argument("dataset")
+@click.argument("repo", metavar="ORG/NAME")
+@click.option("--public", is_flag=True, help="Make a new repo public. [default: private]")
+@common_options
+def push(as_json: bool, **options: Any) -> None:
+    """Publish a dataset on the Hugging Face Hub.
+
+    DATASET is a folder or a URL such as s3://bucket/coco. Only changed shards are uploaded. The
+    token comes from HF_TOKEN or from `hf auth login`.
+
+    \b
+    Example:
+      cocoshard push out my-org/my-coco
+    """
+    result = cocoshard.push(**options)
+    if options["public"] and result.private:
+        where = f"Change that at {result.url}/settings."
+        tell([f"--public is for a new repo, so this one stays private. {where}"], options["quiet"])
+    if result.foreign_shards:
+        found = f"cocoshard did not write {listed(result.foreign_shards, 3)} in the repo."
+        effect = "The default config leaves such files out, but a glob of data/ finds them."
+        tell([f"{found} {effect}"], options["quiet"])
+    show(
+        result,
+        as_json,
+        f"{'Pushed to' if result.changed else 'Nothing to push to'} {result.url} "
+        f"({'private' if result.private else 'public'})\n"
+        f"  {rows_by_split(result.rows)}\n"
+        f"  {counted(result.shards_uploaded, 'shard')} uploaded, {result.shards_reused:,} reused, "
+        f"{result.shards_removed:,} removed\n"
+        f'  datasets.load_dataset("{result.repo}", revision="{result.commit}")',
+    )
+
+
+@click.command()
+@click.argument("path", metavar="SOURCE|DATASET")
+@click.argument("page", metavar="PAGE.html")
+@click.option(
+    "--limit", type=int, default=120, metavar="N", help="The most images to show. [default: 120]"
+)
+@source_options
+@common_options
+def preview(as_json: bool, **options: Any) -> None:
+    """Write a page of annotated images, charts and problems.
+
+    The page is one file, and needs no server or network.
+
+    \b
+    Example:
+      cocoshard preview my-coco preview.html
+    """
+    result = cocoshard.preview(**options)
+    warn(result.details, options["quiet"])
+    show(
+        result,
+        as_json,
+        f"Wrote {result.page} ({human_size(result.size)})\n"
+        f"  {counted(result.pictures, 'picture')} of {rows_by_split(result.rows)}\n"
+        f"  {problem_count(result.problems)}",
+    )
+
+
+@click.command()
+@click.argument("path", metavar="PARQUET_OR_FOLDER")
+@click.option("--output", metavar="DIR", help="Write here, and leave the input as it is.")
+@click.option("--like", metavar="DATASET", help="Take the features from this dataset.")
+@click.option(
+    "--image-column",
+    multiple=True,
+    metavar="NAME",
+    help="A column of bare bytes to load as images. Repeatable.",
+)
+@common_options
+def repair(as_json: bool, **options: Any) -> None:
+    """Give Parquet back its images and class names.
+
+    For files that Dask, pandas, Polars or DuckDB wrote, whose images now load as dicts of bytes
+    and path. No value changes.
+
+    \b
+    Example:
+      cocoshard repair filtered --like out
+    """
+    result = cocoshard.repair(**options)
+    tell(result.warnings, options["quiet"])
+    lines = [
+        f"{counted(result.files_written, 'file')} written, {result.files_unchanged:,} unchanged, "
+        f"in {result.output}",
+        f"  images: {listed(result.image_columns) or 'none found'}",
+        f"  class names: {listed(result.label_columns) or 'none known; --like restores them'}",
+    ]
+    show(result, as_json, "\n".join(lines))
+
+
+@click.command()
+@click.option(
+    "--src_root",
+    required=True,
+    metavar="DIR",
+    help="Holds metadata.csv, world_annotations.json and world_images/.",
+)
+@click.option("--out_dir", required=True, metavar="DIR", help="Gets all-00000.parquet and so on.")
+@click.option(
+    "--rows_per_shard", type=click.IntRange(1), default=256, metavar="N", help="[default: 256]"
+)
+@click.option(
+    "--strict_filenames",
+    is_flag=True,
+    help="Make it an error that COCO does not list a row, or that its file is missing.",
+)
+@common_options
+def master(as_json: bool, **options: Any) -> None:
+    """Write the master-Parquet script's format.
+
+    One row for each row of metadata.csv, with the image's bytes and its COCO as JSON text.
+
+    \b
+    Example:
+      cocoshard master --src_root world --out_dir master
+    """
+    from cocoshard.commands.master import master as write
+
+    result = write(**options)
+    warn(result.details, options["quiet"])
+    show(
+        result,
+        as_json,
+        f"Wrote {counted(result.shards, 'shard')} to {result.output}\n"
+        f"written={result.written} skipped_not_in_coco={result.skipped_not_in_coco} "
+        f"skipped_missing_image_file={result.skipped_missing_image_file}",
+    )
+
+
+COMMANDS = (build, check, verify, export, write_state, push, preview, repair, master, sample)

@@ -1,1 +1,0 @@
-"""COCO records to typed columns and back. Knows nothing of storage or `datasets`."""

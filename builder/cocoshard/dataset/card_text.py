@@ -1,0 +1,222 @@
+"""The part of a dataset card that cocoshard writes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from cocoshard.base.text import counted, human_size
+from cocoshard.base.values import Record
+from cocoshard.dataset.features import features_yaml
+from cocoshard.dataset.manifest import Manifest
+from cocoshard.dataset.state import dataset_info
+
+_MOST_CLASSES = 100
+_MEANINGS = {
+    "image_id": "The source's id",
+    "file_name": "As the source wrote it",
+    "image": "The source's file, never re-encoded",
+    "width": "Of the decoded image, in pixels",
+    "height": "Of the decoded image, in pixels",
+    "objects.id": "The source's annotation id",
+    "objects.category": "The class index, the same in every split",
+    "objects.category_id": "The source's category id, which COCO evaluation needs",
+    "objects.bbox": "x, y, width, height in pixels",
+    "objects.area": "In square pixels",
+    "objects.iscrowd": "1 for a region that holds many objects",
+    "objects.segmentation": "Polygons, each x1, y1, x2, y2, ...",
+    "objects.rle": "COCO's compressed run lengths, where the mask is not polygons",
+    "objects.keypoints": "x, y, visibility for each keypoint",
+    "objects.num_keypoints": "How many keypoints are labelled",
+    "objects.extra": "JSON for what the other fields cannot say",
+    "captions": "Descriptions of the image",
+    "caption_ids": "The source's id of each caption",
+    "panoptic_mask": "A PNG in which R + 256 G + 65536 B is a segment's id",
+    "segments": "The mask's segments, with the fields of `objects`",
+    "extra": "JSON for what the other columns cannot say",
+}
+
+
+def managed_yaml(manifest: Manifest) -> dict[str, Record]:
+    """The default config's entry under each key that must follow the data."""
+    data_files = [
+        {"split": split, "path": [shard.files[manifest.main_format].path for shard in shards]}
+        for split, shards in manifest.splits().items()
+    ]
+    info = dataset_info(manifest)
+    info |= {"features": features_yaml(manifest.features), "splits": list(info["splits"].values())}
+    return {"configs": {"config_name": "default", "data_files": data_files}, "dataset_info": info}
+
+
+def suggested_yaml(manifest: Manifest) -> Record:
+    """Written once, and the user's from then on. A licence is never suggested."""
+    fields = manifest.features["objects"]["feature"]
+    tasks = {
+        "object-detection": any(shard.objects for shard in manifest.shards),
+        "image-segmentation": "segmentation" in fields or "segments" in manifest.features,
+        "keypoint-detection": "keypoints" in fields,
+        "image-to-text": "captions" in manifest.features,
+    }
+    return {
+        "task_categories": [t for t, has in tasks.items() if has],
+        "tags": ["coco", "cocoshard"],
+    }
+
+
+def body(manifest: Manifest, location: str, with_title: bool) -> str:
+    sections = [f"# {_title(manifest)}"] * with_title + [_summary(manifest)]
+    if sheet := manifest.attachments.get("contact-sheet"):
+        sections.append(f"![Some of the images with their annotations]({quote(sheet.path)})")
+    sections += ["## Loading", _loading(manifest, location), "## Splits", _splits(manifest)]
+    sections += [
+        "## Columns",
+        "A row is one image. `objects` holds equally long lists, with an item for each object. "
+        "Boxes are `[x, y, width, height]` in pixels, from the top left corner.",
+        _table(["Column", "Type", "Meaning"], _columns(manifest), text_columns=3),
+    ]
+    if manifest.class_names:
+        sections += ["## Classes", _classes(manifest)]
+    if info := manifest.origin.info:
+        facts = (f"- {escape(key)}: {escape(value)}" for key, value in info.items())
+        sections += ["## Source", "From the COCO file's `info`:", "\n".join(facts)]
+    return "\n\n".join([*sections, "## Licences", _licences(manifest)])
+
+
+def escape(text: str) -> str:
+    """Users' text as Markdown that shows it, and means nothing."""
+    plain = "".join(c if c.isprintable() else " " for c in text).strip()
+    plain = plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # Not doubled, because two backslashes and a bracket open a formula on the Hub.
+    plain = plain.replace("\\", "\0")
+    # An underscore inside a word means nothing, and escaping it would break a URL.
+    plain = re.sub(r"([`*\[\]|#!~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=])", r"\\\1", plain)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", plain).replace("\0", "&#92;")
+
+
+def _name(name: str) -> str:
+    return f"`{name}`" if re.fullmatch(r"[\w.]+", name) else escape(name)
+
+
+def _title(manifest: Manifest) -> str:
+    """The source's description, where that is a name and not a sentence or a tool's signature."""
+    text = manifest.origin.info.get("description", "")
+    is_name = len(text) <= 60 and not re.search(r"\.$|^exported ", text, re.IGNORECASE)
+    return (is_name and escape(text)) or "Images with COCO annotations"
+
+
+def _summary(manifest: Manifest) -> str:
+    features, objects = manifest.features, sum(shard.objects for shard in manifest.shards)
+    fields = features["objects"]["feature"]
+    kinds = {
+        "boxes": objects,
+        "instance masks": "segmentation" in fields,
+        "keypoints": "keypoints" in fields,
+        "panoptic masks": "segments" in features,
+        "captions": "captions" in features,
+    }
+    text = counted(sum(manifest.rows().values()), "image")
+    if objects:
+        text += f" with {counted(objects, 'object')}"
+    if used := set().union(*manifest.class_counts().values()):
+        text += f" in {counted(len(used), 'class')}"
+    if present := [kind for kind, has in kinds.items() if has]:
+        *most, last = present
+        text += f", annotated with {', '.join(most)}{' and ' * bool(most)}{last}"
+    return f"{text}. Converted from COCO JSON by cocoshard."
+
+
+def _loading(manifest: Manifest, location: str) -> str:
+    lines = [
+        "from datasets import load_dataset",
+        "",
+        f'dataset = load_dataset("{location}", split="{next(iter(manifest.splits()))}")',
+        "row = dataset[0]",
+        'image = row["image"]  # a PIL image',
+    ]
+    if any(shard.objects for shard in manifest.shards):
+        lines += [
+            "",
+            'names = dataset.features.flatten()["objects.category"].feature.names',
+            'for label, box in zip(row["objects"]["category"], row["objects"]["bbox"]):',
+            "    print(names[label], box)",
+        ]
+    elif "captions" in manifest.features:
+        lines.append('print(row["captions"])')
+    return (
+        "```python\n" + "\n".join(lines) + "\n```\n\n"
+        "This needs only `datasets` 3.6 or later, with Pillow. Pass `streaming=True` to iterate "
+        f"over the rows without fetching them all first. `cocoshard export {location} DEST` "
+        "writes the COCO files again."
+    )
+
+
+def _splits(manifest: Manifest) -> str:
+    lines = [
+        [
+            escape(split),
+            f"{sum(shard.rows for shard in shards):,}",
+            f"{sum(shard.objects for shard in shards):,}",
+            human_size(sum(shard.files[manifest.main_format].size for shard in shards)),
+        ]
+        for split, shards in manifest.splits().items()
+    ]
+    table = _table(["Split", "Images", "Objects", "Size"], lines, text_columns=1)
+    how = manifest.splitting
+    if how.column:
+        return f"{table}\n\nThe column {_name(how.column)} chose each image's split."
+    if not how.ratios:
+        return table
+    shares = ", ".join(f"{escape(split)} {share * 100:.3g}%" for split, share in how.ratios)
+    groups = f" Images with the same {_name(how.group_by)} share a split." if how.group_by else ""
+    return f"{table}\n\ncocoshard divided images by ratio ({shares}; seed {how.seed}).{groups}"
+
+
+def _licences(manifest: Manifest) -> str:
+    origin = manifest.origin
+    if not origin.licenses:
+        return "The COCO files name no licence."
+    lines = ("- " + ": ".join(map(escape, filter(None, pair))) for pair in origin.licenses)
+    each = " An image's `license` is the id of its own." * ("license" in origin.image_keys)
+    return f"The COCO files list these.{each}\n\n" + "\n".join(lines)
+
+
+def _columns(manifest: Manifest) -> Iterable[list[str]]:
+    for name, feature in manifest.features.items():
+        if name == "objects":
+            for key, item in feature["feature"].items():
+                meaning = _MEANINGS.get(f"objects.{key}", "From the annotation")
+                yield [_name(f"objects.{key}"), _type_name(item), meaning]
+        else:
+            is_image_key = name in manifest.origin.image_keys
+            where = "From the image's record" if is_image_key else "From the metadata table"
+            yield [_name(name), _type_name(feature), _MEANINGS.get(name, where)]
+
+
+def _type_name(feature: Any) -> str:
+    if type(feature) is list:
+        return "list of struct"
+    if feature.get("_type") == "Sequence":
+        return f"{feature.get('length', 'list of')} {_type_name(feature['feature'])}"
+    return str(feature.get("dtype", feature["_type"])) if "_type" in feature else "struct"
+
+
+def _classes(manifest: Manifest) -> str:
+    counts, names = manifest.class_counts(), manifest.class_names
+    totals = sum(map(Counter, counts.values()), Counter[str]())
+    shown = set(sorted(names, key=lambda name: -totals[name])[:_MOST_CLASSES])
+    lines = [
+        [str(index), escape(name), *(f"{split.get(name, 0):,}" for split in counts.values())]
+        for index, name in enumerate(names)
+        if name in shown
+    ]
+    table = _table(["Index", "Class", *map(escape, counts)], lines, text_columns=2)
+    counted_as = "Objects and panoptic segments" if "segments" in manifest.features else "Objects"
+    is_cut = len(shown) < len(names)
+    which = f"the {len(shown)} commonest of {len(names):,} classes" if is_cut else "each class"
+    return f"{counted_as} in each split, for {which}:\n\n{table}"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int) -> str:
+    rule = ["---:" if number >= text_columns else "---" for number in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])

@@ -1,0 +1,104 @@
+"""Local Parquet and Arrow files, written a batch at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Protocol
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from cocoshard.dataset.manifest import Format
+
+# Far below the 300 MB that the Hub's viewer will scan, and enough for dictionaries to pay.
+ROW_GROUP_BYTES = 16 << 20
+
+
+class BatchWriter(Protocol):
+    def write_batch(self, batch: pa.RecordBatch) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _ParquetWriter:
+    def __init__(self, sink: pa.NativeFile, schema: pa.Schema) -> None:
+        leaves = {path: kind for field in schema for path, kind in _leaves(field.name, field.type)}
+        # Image files are compressed already, and never repeat.
+        packed = [path for path, kind in leaves.items() if not _is_bytes(kind)]
+        self._schema = schema
+        self._writer = pq.ParquetWriter(
+            sink,
+            schema,
+            compression={path: "zstd" if path in packed else "none" for path in leaves},
+            use_dictionary=packed,
+            write_statistics=[path for path in packed if path in schema.names],
+            write_page_index=True,
+            write_batch_size=16384,
+        )
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
+
+    def write_batch(self, batch: pa.RecordBatch) -> None:
+        self._pending.append(batch)
+        self._pending_bytes += batch.nbytes
+        if self._pending_bytes >= ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        pending, self._pending, self._pending_bytes = self._pending, [], 0
+        if pending:
+            self._writer.write_table(pa.Table.from_batches(pending, self._schema))
+
+    def close(self) -> None:
+        try:
+            self._flush()
+        finally:
+            self._writer.close()
+
+
+@contextmanager
+def batch_writer(form: Format, path: str, schema: pa.Schema) -> Iterator[BatchWriter]:
+    with pa.OSFile(path, "wb") as sink:
+        # `load_from_disk` reads only IPC streams, and maps them only if they are not compressed.
+        writer = (
+            _ParquetWriter(sink, schema) if form == "parquet" else pa.ipc.new_stream(sink, schema)
+        )
+        try:
+            yield writer
+        except BaseException:
+            with suppress(Exception):
+                writer.close()
+            raise
+        writer.close()
+
+
+def write_batches(
+    form: Format, path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+) -> None:
+    with batch_writer(form, path, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def measure(file: IO[bytes]) -> tuple[int, str]:
+    """A file's size and checksum."""
+    hasher, size = xxhash.xxh3_128(), 0
+    while block := file.read(1 << 20):
+        hasher.update(block)
+        size += len(block)
+    return size, hasher.hexdigest()
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _leaves(path: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
+    """Parquet's options name a nested column by the path of each leaf."""
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _leaves(f"{path}.{field.name}", field.type)
+    elif pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        yield from _leaves(f"{path}.list.element", kind.value_type)
+    else:
+        yield path, kind

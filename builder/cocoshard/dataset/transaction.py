@@ -1,0 +1,149 @@
+"""One change to a dataset, from reading its latest commit to publishing the next."""
+
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from cocoshard.base.concurrency import for_each
+from cocoshard.base.errors import CocoshardError, ConflictError, DatasetError, StorageError
+from cocoshard.dataset import paths
+from cocoshard.dataset.card import Card, is_ours
+from cocoshard.dataset.commits import commit, conflict, latest_generation, read_latest
+from cocoshard.dataset.manifest import File, Format, Manifest, checksum
+from cocoshard.dataset.publish import (
+    IncompleteError,
+    clear_staging,
+    foreign_file_error,
+    present_files,
+    publish,
+)
+from cocoshard.dataset.state import state_files
+from cocoshard.storage.store import Store
+
+
+class Transaction:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.previous = read_latest(store)
+        self.generation = self.previous.generation + 1 if self.previous else 1
+        self._is_committed = False
+        self._staged_here: list[str] = []
+        if self.previous:
+            with suppress(IncompleteError):  # The lost files are written again.
+                publish(store, self.previous)
+        self.present = present_files(store, self.previous)
+        # What an earlier run, killed before its commit, had finished.
+        self.staged = store.sizes(paths.staging_folder(self.generation))
+
+    def is_in_place(self, file: File) -> bool:
+        return self.present.get(file.path) == file.size
+
+    def is_at_hand(self, file: File) -> bool:
+        staged = self.staged.get(paths.staged_path(self.generation, file))
+        return self.is_in_place(file) or staged == file.size
+
+    def require_room(self, splits: Iterable[str], formats: Sequence[Format]) -> None:
+        """Refuse to write over, or in among, another program's files."""
+        previous, store = self.previous, self.store
+        card = store.read_if_present(paths.CARD)
+        if card is not None and not is_ours(card):
+            raise foreign_file_error(store, paths.CARD)
+        Card.parse(card, store.locate(paths.CARD))
+        known = {f.path for f in previous.files()}.union(previous.retired) if previous else set()
+        for path in self.present:
+            is_shard = posixpath.dirname(path) == paths.DATA and path.endswith(".parquet")
+            if is_shard and path not in known and paths.marker_generation(path) is None:
+                raise foreign_file_error(store, path)
+        wanted = [] if previous else [paths.INFOS]
+        if "arrow" in formats:
+            wanted += [
+                f"{split}/{name}" for split in splits for name in (paths.STATE, paths.SPLIT_INFO)
+            ]
+            wanted.append(paths.DATASET_DICT)
+        ours = state_files(previous) if previous else {}
+        for path in wanted:
+            if path not in ours and store.stat(path):
+                raise foreign_file_error(store, path)
+
+    def attach(self, kind: str, ending: str, data: bytes) -> File:
+        """Stage a small file, unless the previous commit has the same one."""
+        old = self.previous.attachments.get(kind) if self.previous else None
+        if old and old.checksum == checksum(data) and self.is_in_place(old):
+            return old
+        file = File(
+            paths.attachment_path(kind, ending, self.generation, checksum(data)),
+            len(data),
+            checksum(data),
+        )
+        self.note_staged([paths.staged_path(self.generation, file)])
+        self.store.write(self._staged_here[-1], data)
+        return file
+
+    def note_staged(self, staged_paths: Iterable[str]) -> None:
+        self._staged_here += staged_paths
+
+    def finish(self, manifest: Manifest) -> Manifest:
+        """Commit and publish, unless the previous commit says the same."""
+        previous = self.previous
+        if (
+            previous
+            and all(map(self.is_in_place, manifest.files()))
+            and _is_same(previous, manifest)
+        ):
+            self.clear_dead_run()
+            return previous
+        former = [*(file.path for file in previous.files()), *previous.retired] if previous else []
+        retired = (self.present.keys() & former) - {file.path for file in manifest.files()}
+        manifest = msgspec.structs.replace(manifest, retired=tuple(sorted(retired)))
+        self.staged = self.store.sizes(paths.staging_folder(self.generation))
+        if not all(map(self.is_at_hand, manifest.files())):
+            raise DatasetError(
+                f"Files staged in {self.store.url} have vanished. Run the command again."
+            )
+        commit(self.store, manifest)
+        self._is_committed = True
+        publish(self.store, manifest)
+        return manifest
+
+    def clear_dead_run(self) -> None:
+        """For a build that has nothing to do, after one that was killed."""
+        if self.staged and latest_generation(self.store) < self.generation:
+            clear_staging(self.store, self.generation)
+
+    def discard(self) -> None:
+        """Remove what this transaction staged and no commit has taken."""
+        latest = read_latest(self.store)
+        needed = (
+            {paths.staged_path(self.generation, f) for f in latest.files()} if latest else set()
+        )
+        for_each(self.store.delete, set(self._staged_here) - needed, self.store.threads)
+        for folder in (paths.staging_folder(self.generation), paths.STAGING, paths.PRIVATE):
+            self.store.prune(folder)
+
+    def was_overtaken(self) -> bool:
+        with suppress(StorageError):
+            return not self._is_committed and latest_generation(self.store) >= self.generation
+        return False
+
+
+def _is_same(previous: Manifest, manifest: Manifest) -> bool:
+    own = {name: getattr(previous, name) for name in ("generation", "fingerprint", "retired")}
+    return previous == msgspec.structs.replace(manifest, **own)
+
+
+@contextmanager
+def changing(store: Store) -> Iterator[Transaction]:
+    transaction = Transaction(store)
+    try:
+        yield transaction
+    except (DatasetError, StorageError) as error:
+        # The winner of a race clears staging and adds files, which the loser may trip over first.
+        if not transaction.was_overtaken():
+            raise
+        with suppress(CocoshardError):
+            # What is staged for a generation that is taken is its winner's, or nobody's.
+            transaction.note_staged(store.sizes(paths.staging_folder(transaction.generation)))
+            transaction.discard()
+        raise (error if isinstance(error, ConflictError) else conflict(store)) from None

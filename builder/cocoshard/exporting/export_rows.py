@@ -1,0 +1,131 @@
+"""An export: the rows that `--split` and `--where` choose, through a layout's writer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from cocoshard.base.errors import DatasetError, StorageError, UsageError
+from cocoshard.base.process import gc_paused
+from cocoshard.base.progress import progress
+from cocoshard.base.text import listed, shown
+from cocoshard.base.values import Record
+from cocoshard.dataset.integrity import require_whole
+from cocoshard.dataset.opening import Dataset
+from cocoshard.exporting.destination import Destination
+from cocoshard.formats.coco.writers import SourceWriter
+from cocoshard.formats.normalise import Normaliser
+from cocoshard.formats.protocols import Writer
+from cocoshard.formats.registry import WRITERS
+from cocoshard.metadata.table_writer import TABLE
+from cocoshard.schema.arrays import rows_of
+from cocoshard.storage.faults import explained
+from cocoshard.storage.local import LocalStore
+
+Where: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
+
+
+class ChosenRows:
+    """A row passes if, for every column named, it has one of the values named."""
+
+    def __init__(self, dataset: Dataset, split: str | None, where: Where) -> None:
+        self.dataset, self.splits = dataset, dataset.splits(split)
+        schema, renamed = dataset.schema(), dataset.manifest.origin.table_columns
+        kinds = {field.name: field.type for field in schema if not pa.types.is_nested(field.type)}
+        self._wanted: dict[str, set[Any]] = defaultdict(set)
+        for column, value in _conditions(where):
+            name = column if column in kinds else renamed.get(column)
+            if name is None or name not in kinds:
+                raise DatasetError(
+                    f"--where: there is no column {shown(column)} of plain values. "
+                    f"The columns are: {listed(map(shown, kinds), 40)}."
+                )
+            self._wanted[name].add(_typed(value, kinds[name], column))
+        self.is_whole = split is None and not self._wanted
+
+    def filter(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        for name, values in self._wanted.items():
+            passes = [value in values for value in batch.column(name).to_pylist()]
+            batch = batch.filter(pa.array(passes, pa.bool_()))
+        return batch
+
+
+def _conditions(where: Where) -> list[tuple[str, Any]]:
+    if isinstance(where, Mapping):
+        several = (list, tuple, set, frozenset)
+        return [
+            (c, v) for c, vs in where.items() for v in (vs if isinstance(vs, several) else [vs])
+        ]
+    conditions = [where] if isinstance(where, str) else list(where or ())
+    for condition in conditions:
+        if "=" not in condition:
+            raise UsageError(
+                f"--where {shown(condition)}: write it as COLUMN=VALUE, such as country=KE."
+            )
+    return [(column.strip(), value) for column, _, value in (c.partition("=") for c in conditions)]
+
+
+def _typed(value: Any, kind: pa.DataType, column: str) -> Any:
+    if value is None or value == "":
+        return None
+    if kind == pa.string():
+        return str(value)
+    with suppress(KeyError, ValueError):
+        if kind == pa.bool_():
+            return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
+        return int(value) if str(value).lstrip("-").isdigit() else float(value)
+    raise UsageError(
+        f"--where: the column {shown(column)} holds {kind}, and {shown(value)} is not one."
+    )
+
+
+def write_export(
+    chosen: ChosenRows, layout: str, destination: Destination, with_images: bool
+) -> dict[str, int]:
+    """Gives the number of rows from each split."""
+    dataset, store = chosen.dataset, destination.store
+    try:
+        with explained("write in", store.url), store.workspace("") as folder:
+            to_image, writer = _open_layout(chosen, layout, folder)
+            has_table = bool(dataset.manifest.origin.table_key)
+            destination.require_free([*writer.paths(), *[TABLE] * has_table])
+            rows: Counter[str] = Counter()
+            for split, batch in _batches(chosen):
+                with gc_paused():
+                    files = [f for row in rows_of(batch) for f in writer.add(to_image(row, split))]
+                rows += {split: batch.num_rows}
+                destination.write_all(files if with_images else ())
+            if not rows:
+                raise DatasetError(
+                    f"No row of {dataset.store.url} has the values that --where names."
+                )
+            destination.put_all(writer.finish())
+    except BaseException:
+        with suppress(StorageError):
+            destination.save_receipt()
+        raise
+    return dict(rows)
+
+
+def _open_layout(
+    chosen: ChosenRows, layout: str, folder: str
+) -> tuple[Callable[[Record, str], Any], Writer[Any]]:
+    dataset = chosen.dataset
+    if layout == "source":
+        return dataset.restorer().restore, SourceWriter(dataset, folder, chosen.is_whole)
+    normaliser = Normaliser(dataset, chosen.splits)
+    return normaliser.normalise, WRITERS[layout](normaliser, folder)
+
+
+def _batches(chosen: ChosenRows) -> Iterator[tuple[str, pa.RecordBatch]]:
+    dataset, shards = chosen.dataset, list(chain.from_iterable(chosen.splits.values()))
+    with progress("Exporting", sum(shard.rows for shard in shards)) as advance:
+        for shard in shards:
+            if isinstance(dataset.store, LocalStore):  # Elsewhere this would double the download.
+                require_whole(dataset.store, shard.files[dataset.manifest.main_format])
+            for batch in dataset.batches(shard):
+                yield shard.split, chosen.filter(batch)
+                advance(batch.num_rows)

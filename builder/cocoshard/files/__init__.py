@@ -1,0 +1,1 @@
+"""The files of a source: listing folders and archives, and finding the image that a name means."""

@@ -1,0 +1,124 @@
+"""Zip files, read in place."""
+
+import io
+import lzma
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.files.tree import BLOCK_BYTES, Entry, is_as_listed, is_junk_folder, path_parts
+from cocoshard.storage.faults import explained
+from cocoshard.storage.store import Stat, Store
+
+_HEADER = struct.Struct("<4s22xHH")
+# Room for a member's name and extra fields, so that one request nearly always fetches it all.
+_HEADER_GUESS = 1024
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, struct.error, UnicodeError)
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    packed_size: int
+    method: int
+    crc: int
+
+
+@dataclass(frozen=True, eq=False)
+class Archive:
+    """Members are read by their offsets, so workers need neither the index nor a shared file."""
+
+    store: Store
+    name: str
+    stat: Stat
+
+    def entries(self) -> list[Entry]:
+        with self._opened(self.store.locate(self.name)) as file, zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+        entries = []
+        for info in members:
+            parts = path_parts(_decoded_name(info))
+            if not parts or info.filename.endswith("/") or any(map(is_junk_folder, parts[:-1])):
+                continue
+            if info.flag_bits & 1:
+                raise SourceError(
+                    f"{self.store.locate(self.name)} needs a password. Unpack it first."
+                )
+            path = "/".join(parts)
+            member = Member(
+                path, info.header_offset, info.compress_size, info.compress_type, info.CRC
+            )
+            entries.append(Entry(path, info.file_size, f"{info.CRC:x}", self, member))
+        return entries
+
+    def locate(self, entry: Entry) -> str:
+        return f"{self.store.locate(self.name)}/{entry.address.name}"
+
+    def read(self, entry: Entry) -> bytes:
+        member: Member = entry.address
+        end = member.offset + member.packed_size
+        with self._guarded(self.locate(entry)):
+            data = self.store.read(self.name, member.offset, end + _HEADER_GUESS)
+            if (header_size := _header_size(data)) > _HEADER_GUESS:
+                data = self.store.read(self.name, member.offset, end + header_size)
+            packed = io.BytesIO(data)
+            packed.seek(header_size)
+            return b"".join(_unpacked(packed, entry))
+
+    def blocks(self, entry: Entry) -> Iterator[bytes]:
+        with self._opened(self.locate(entry)) as file:
+            file.seek(entry.address.offset)
+            file.seek(entry.address.offset + _header_size(file.read(_HEADER.size)))
+            yield from _unpacked(file, entry)
+
+    def is_unchanged(self, entry: Entry) -> bool:
+        return is_as_listed(self.store, self.name, *self.stat)
+
+    @contextmanager
+    def _opened(self, location: str) -> Iterator[IO[bytes]]:
+        with self._guarded(location), self.store.open(self.name) as file:
+            yield file
+
+    @contextmanager
+    def _guarded(self, location: str) -> Iterator[None]:
+        try:
+            with explained("read", location):
+                yield
+        except NotImplementedError as error:
+            raise SourceError(f"Cannot unpack {location}: {error}. Unpack it first.") from error
+        except _DAMAGE as error:
+            if not is_as_listed(self.store, self.name, *self.stat):
+                raise SourceChangedError.about(self.store.locate(self.name)) from error
+            raise SourceError(
+                f"{location} is a damaged or cut-off zip ({error}). Download or pack it again."
+            ) from error
+
+
+def _header_size(data: bytes) -> int:
+    magic, name_size, extra_size = _HEADER.unpack_from(data)
+    if magic != b"PK\x03\x04":
+        raise zipfile.BadZipFile("a member's header is missing")
+    return int(_HEADER.size + name_size + extra_size)
+
+
+def _unpacked(packed: IO[bytes], entry: Entry) -> Iterator[bytes]:
+    """Never more than the listed size, which the limits were checked against; checks the CRC."""
+    info = zipfile.ZipInfo(entry.path)
+    _, _, info.compress_size, info.compress_type, info.CRC = entry.address
+    info.file_size = entry.size
+    with zipfile.ZipExtFile(packed, "r", info) as member:
+        while block := member.read(BLOCK_BYTES):
+            yield block
+
+
+def _decoded_name(info: zipfile.ZipInfo) -> str:
+    """macOS and `zip` write UTF-8 names without setting the flag that says so."""
+    if not info.flag_bits & 0x800:
+        with suppress(UnicodeError):
+            return info.filename.encode("cp437").decode()
+    return info.filename

@@ -1,0 +1,197 @@
+"""Listing a source and whatever its options name, into one tree."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass, field
+
+import xxhash
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.options import PathLike, SourceOptions, SplitPath, StorageOptions
+from cocoshard.base.progress import progress
+from cocoshard.base.split_names import split_name
+from cocoshard.files.archive import Archive
+from cocoshard.files.cache import TAR_SUFFIXES, download, repack_tar
+from cocoshard.files.tree import Entry, Folder, Tree, path_parts
+from cocoshard.storage.locations import open_parent, open_store, protocol_of
+
+_FILE_SUFFIXES = (".zip", ".json", ".csv", ".tsv", ".jsonl", ".parquet", *TAR_SUFFIXES)
+
+
+@dataclass
+class Listing:
+    """The tree, and the options' paths as paths in it."""
+
+    location: str
+    options: SourceOptions
+    tree: Tree = field(default_factory=Tree)
+    # The folder that the tree starts at, unless the source is an archive.
+    root_url: str = ""
+    # A JSON file, or a folder in which to look for some.
+    annotations: list[SplitPath] = field(default_factory=list)
+    images: list[SplitPath] = field(default_factory=list)
+    metadata: str | None = None
+    # The paths that each `annotations` item stands for, when it is an archive or a folder.
+    members: dict[str, list[str]] = field(default_factory=dict)
+
+    def fingerprint(self) -> str:
+        """Differs whenever the files or the options do. Nothing is read for it."""
+        options = self.options
+        chosen = (self.annotations, self.images, self.metadata)
+        lines = sorted(f"{e.path}\0{e.size}\0{e.stamp}" for e in self.tree.files.values())
+        lines.append(repr((*chosen, options.metadata_key, options.only_listed, options.exif)))
+        return xxhash.xxh3_128_hexdigest("\n".join(lines).encode(errors="surrogatepass"))
+
+
+def is_single_file(location: PathLike) -> bool:
+    """Whether a location is a download, an archive or a JSON file, and so not a folder."""
+    if protocol_of(location) == "file":
+        return os.path.isfile(open_store(location).url)
+    is_download = protocol_of(location) in ("http", "https")
+    return is_download or os.fspath(location).lower().endswith(_FILE_SUFFIXES)
+
+
+def list_source(source: PathLike, options: SourceOptions, storage: StorageOptions) -> Listing:
+    return _Lister(os.fspath(source), options, storage).run()
+
+
+class _Lister:
+    def __init__(self, source: str, options: SourceOptions, storage: StorageOptions) -> None:
+        self.listing = Listing(source, options)
+        self.tree = self.listing.tree
+        self.storage = storage
+
+    def run(self) -> Listing:
+        listing, options = self.listing, self.listing.options
+        self._add_root(listing.location)
+        for item in options.annotations:
+            path, members = self._include(item.path, "--annotations")
+            listing.annotations.append(SplitPath(item.split and split_name(item.split), path))
+            listing.members[path] = members
+        for item in options.images:
+            path, _ = self._include(item.path, "--images")
+            listing.images.append(SplitPath(item.split and split_name(item.split), path))
+        if options.metadata is not None:
+            listing.metadata, _ = self._include(options.metadata, "--metadata")
+        return listing
+
+    def _add_root(self, source: str) -> None:
+        location, entry = self._as_file(source)
+        if entry and (archive := self._as_archive(entry)):
+            self.tree.add(archive.entries())
+            return
+        if entry and not entry.path.lower().endswith(".json"):
+            raise SourceError(
+                f"{source} is not a folder, an archive or a JSON file. "
+                "Give the folder or zip that holds the COCO JSON and its images."
+            )
+        folder = Folder(entry.volume.store if entry else open_store(location, self.storage))
+        self.listing.root_url = folder.store.url
+        if entry and not self.listing.options.annotations:
+            self.listing.annotations.append(SplitPath(None, entry.path))
+        if not self._add_folder(folder) and not os.path.isdir(folder.store.url):
+            raise SourceError(f"The source {source} does not exist. Check the path.")
+
+    def _add_folder(self, folder: Folder) -> list[Entry]:
+        entries = []
+        with progress("Listing", unit="file") as advance:
+            for entry in folder.entries():
+                entries.append(entry)
+                if not len(entries) % 1000:
+                    advance(1000)
+        return self.tree.add(entries)
+
+    def _include(self, location: str, option: str) -> tuple[str, list[str]]:
+        """Where a named file, folder or archive stands in the tree, and the files in it."""
+        inside = self._inside_root(location)
+        if inside in self.tree.files:
+            entry = self.tree.files[inside]
+            if not (isinstance(entry.volume, Folder) and self._is_archive(entry)):
+                return entry.path, [entry.path]
+            location = entry.location
+        elif inside is not None:
+            prefix = f"{inside}/" if inside else ""
+            return inside, [path for path in self.tree.files if path.startswith(prefix)]
+        return self._mount(location, option)
+
+    def _inside_root(self, location: str) -> str | None:
+        """A path is taken as typed in a shell; failing that, as relative to the source."""
+        is_local = protocol_of(location) == "file"
+        url = open_store(location).url if is_local else location.rstrip("/")
+        candidate = None
+        if self.listing.root_url and f"{url}/".startswith(f"{self.listing.root_url.rstrip('/')}/"):
+            candidate = "/".join(path_parts(url[len(self.listing.root_url) :]))
+        relative = is_local and not os.path.isabs(location) and ".." not in location.split("/")
+        if relative and not os.path.exists(url):
+            candidate = "/".join(path_parts(location))
+        if candidate is not None and (
+            candidate in self.tree.files or self.tree.has_folder(candidate)
+        ):
+            return candidate
+        return None
+
+    def _mount(self, given: str, option: str) -> tuple[str, list[str]]:
+        location, entry = self._as_file(given)
+        if entry and (archive := self._as_archive(entry)):
+            entries = archive.entries()
+            tops = {member.path.partition("/")[0] for member in entries}
+            if len(tops) == 1 and "/" in entries[0].path and self._is_free(*tops):
+                mount = tops.pop()
+            else:
+                mount = self._free_name(re.sub(r"(\.tar)?\.\w+$", "", entry.path))
+                entries = [member._replace(path=f"{mount}/{member.path}") for member in entries]
+            return mount, [member.path for member in self.tree.add(entries)]
+        if entry:
+            mount = "" if self._is_free(entry.path) else f"{self._free_name('annotations')}/"
+            entry = entry._replace(
+                path=mount + entry.path, volume=Folder(entry.volume.store, mount)
+            )
+            self.tree.files[entry.path] = entry
+            return entry.path, [entry.path]
+        store = open_store(location, self.storage)
+        mount = self._free_name((path_parts(store.url) or ["images"])[-1])
+        entries = self._add_folder(Folder(store, f"{mount}/"))
+        if not entries:
+            raise SourceError(f"{option} {given} does not exist or is empty. Check the path.")
+        return mount, [member.path for member in entries]
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self.tree.files and not self.tree.has_folder(name)
+
+    def _free_name(self, name: str) -> str:
+        name = name.lstrip(".") or "files"
+        candidate, number = name, 1
+        while not self._is_free(candidate):
+            number += 1
+            candidate = f"{name}-{number}"
+        return candidate
+
+    def _as_file(self, location: str) -> tuple[str, Entry | None]:
+        """The location once any download is done, and its entry if it is one file."""
+        if protocol_of(location) in ("http", "https"):
+            location = download(location)
+        if not is_single_file(location):
+            return location, None
+        store, name = open_parent(location, self.storage)
+        return location, Folder(store).entry(name)
+
+    @staticmethod
+    def _is_archive(entry: Entry) -> bool:
+        if entry.path.lower().endswith((".zip", *TAR_SUFFIXES)):
+            return True
+        # A download link often has no ending.
+        bare = not posixpath.splitext(entry.path)[1]
+        return bare and entry.size > 4 and next(entry.volume.blocks(entry))[:4] == b"PK\x03\x04"
+
+    def _as_archive(self, entry: Entry) -> Archive | None:
+        if not self._is_archive(entry):
+            return None
+        store, name = entry.volume.store, entry.path
+        stat = store.stat(name)
+        if stat and name.lower().endswith(TAR_SUFFIXES):
+            store, name = open_parent(repack_tar(store, name, stat))
+            stat = store.stat(name)
+        if stat is None:
+            raise SourceError(f"{entry.location} does not exist. Check the path.")
+        return Archive(store, name, stat)

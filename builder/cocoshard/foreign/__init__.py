@@ -1,1 +1,0 @@
-"""Data files that other programs wrote: giving them state files, or their features back."""

@@ -1,0 +1,1 @@
+"""Annotation formats: a reader that gives COCO documents, beside the format's writers."""

@@ -1,0 +1,159 @@
+"""JSON files read at random, and their records held as positions, so that memory stays small."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from cocoshard.base import limits
+from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.base.progress import progress
+from cocoshard.base.temp_folder import TempFolder
+from cocoshard.base.text import human_size
+from cocoshard.files.tree import Entry, Folder
+from cocoshard.schema.arrays import Indices
+from cocoshard.storage.faults import explained
+
+_IN_MEMORY_BYTES = 16 << 20
+
+
+class BrokenJsonError(SourceError):
+    """The text is not JSON."""
+
+
+@dataclass(frozen=True, eq=False)
+class JsonText:
+    """UTF-8 JSON: bytes in memory, or the path of a local file.
+
+    The file is read and never mapped, because a mapped file that shrinks kills the process.
+    """
+
+    name: str
+    content: bytes | str
+    size: int
+    # Where a copy lies, which is removed once nothing refers to it.
+    folder: TempFolder | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "folder": None}  # It belongs to the process that made it.
+
+    def __deepcopy__(self, _memo: object) -> "JsonText":
+        return self
+
+    def read(self, start: int, end: int) -> bytes:
+        return self.pieces([start], [end - start])[0]
+
+    def pieces(self, starts: list[int], lengths: list[int]) -> list[bytes]:
+        if isinstance(self.content, bytes):
+            return cut(self.content, starts, lengths)
+        try:
+            with open(self.content, "rb", buffering=0) as file:
+                if hasattr(os, "pread"):
+                    pieces = list(map(os.pread, [file.fileno()] * len(starts), lengths, starts))
+                else:
+                    spans = zip(starts, lengths, strict=True)
+                    pieces = [(file.seek(start), file.read(size))[1] for start, size in spans]
+        except OSError as error:
+            raise SourceChangedError.about(self.name) from error
+        if sum(map(len, pieces)) != sum(lengths):
+            raise SourceChangedError.about(self.name)
+        return pieces
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    text: JsonText
+    starts: Indices
+    lengths: Indices
+    # Of each record's text, to notice an edit between builds, or during one.
+    hashes: npt.NDArray[np.uint64]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def take(self, indices: npt.NDArray[Any]) -> "Records":
+        return Records(self.text, self.starts[indices], self.lengths[indices], self.hashes[indices])
+
+    def read(self) -> list[bytes]:
+        if not len(self):
+            return []
+        first, last = int(self.starts.min()), int((self.starts + self.lengths).max())
+        if last - first <= 3 * int(self.lengths.sum()):
+            block = self.text.read(first, last)
+            pieces = cut(block, (self.starts - first).tolist(), self.lengths.tolist())
+        else:
+            pieces = self.text.pieces(self.starts.tolist(), self.lengths.tolist())
+        if not np.array_equal(hashes_of(pieces), self.hashes):
+            raise SourceChangedError.about(self.text.name)
+        return pieces
+
+    def detached(self) -> "Records":
+        """The same records with their text in memory, for a process that cannot see the file."""
+        content = b"".join(self.read())
+        text = JsonText(self.text.name, content, len(content))
+        return Records(text, np.cumsum(self.lengths) - self.lengths, self.lengths, self.hashes)
+
+
+def cut(block: bytes, starts: list[int], lengths: list[int]) -> list[bytes]:
+    return [block[start : start + size] for start, size in zip(starts, lengths, strict=True)]
+
+
+def hashes_of(pieces: Iterable[bytes | memoryview]) -> npt.NDArray[np.uint64]:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64)
+
+
+class JsonOpener:
+    """A local UTF-8 file is read where it is. Any other is copied, as UTF-8."""
+
+    def __init__(self) -> None:
+        self._folder: TempFolder | None = None
+        self._copies = 0
+
+    def open(self, entry: Entry) -> JsonText:
+        if entry.size > limits.JSON_BYTES:
+            raise SourceError(
+                f"{entry.location} holds {human_size(entry.size)}, past the limit of "
+                f"{limits.JSON_BYTES >> 30} GiB for a JSON file. Divide it into several."
+            )
+        local_path = entry.volume.local_path(entry) if isinstance(entry.volume, Folder) else None
+        if local_path:
+            with explained("read", local_path), open(local_path, "rb") as file:
+                if _encoding(file.read(4)) is None:
+                    return JsonText(entry.path, local_path, entry.size)
+        if entry.size <= _IN_MEMORY_BYTES:
+            content = b"".join(_utf8_blocks(entry))
+            return JsonText(entry.path, content, len(content))
+        with explained("write", "the temporary folder"):
+            self._folder = self._folder or TempFolder()
+            self._copies += 1
+            path = os.path.join(self._folder.path, f"{self._copies}.json")
+            with open(path, "wb") as copy, progress(entry.path, entry.size, "B") as advance:
+                for block in _utf8_blocks(entry):
+                    advance(copy.write(block))
+                return JsonText(entry.path, path, copy.tell(), self._folder)
+
+
+def _encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, or None for UTF-8."""
+    encoding = json.detect_encoding(head[:4])
+    return None if encoding.startswith("utf-8") else encoding
+
+
+def _utf8_blocks(entry: Entry) -> Iterator[bytes]:
+    blocks = entry.volume.blocks(entry)
+    first = next(blocks, b"")
+    if (encoding := _encoding(first)) is None:
+        yield from chain([first], blocks)
+        return
+    try:
+        for text in codecs.iterdecode(chain([first], blocks), encoding, "surrogatepass"):
+            yield text.encode(errors="surrogatepass")
+    except UnicodeError:
+        raise BrokenJsonError(f"{entry.path} is not readable text. Save it as UTF-8.") from None

@@ -1,0 +1,158 @@
+"""Rows as COCO that tools expect, whatever the source's quirks. Writers start from this."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.values import Record, is_int_text
+from cocoshard.dataset.manifest import Shard
+from cocoshard.dataset.opening import Dataset
+from cocoshard.metadata.table_writer import table_row
+from cocoshard.schema.extra import RowExtra, rle_size
+from cocoshard.schema.images import implied_record
+from cocoshard.schema.labels import declared_categories, name_of
+from cocoshard.schema.masks import is_polygon
+from cocoshard.schema.objects import each_object
+
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+
+
+KEYPOINT_KEYS = ("keypoints", "num_keypoints")
+
+
+@dataclass(frozen=True)
+class NormalisedImage:
+    split: str
+    # With an integer id that is unique in the split, and a plain name that is unique in all.
+    record: Record
+    # The embedded copy, whose orientation tag agrees with the boxes.
+    data: bytes
+    # Each `category_id` is a class index. None stands for what the dataset does not have.
+    objects: list[Record]
+    captions: list[str] | None
+    segments: list[Record] | None
+    panoptic_mask: bytes | None
+    table_row: Record | None
+
+
+class Normaliser:
+    def __init__(self, dataset: Dataset, splits: dict[str, list[Shard]]) -> None:
+        self.dataset, self.splits = dataset, list(splits)
+        self._origin = dataset.manifest.origin
+        self._numberings = {split: _numberings(dataset, shards) for split, shards in splits.items()}
+        self._names = _SafeNames()
+
+    def normalise(self, row: Record, split: str) -> NormalisedImage:
+        """Takes each split's rows in their order."""
+        image_number, object_number = self._numberings[split]
+        name, image_id = self._names.for_path(row["image"]["path"]), image_number(row["image_id"])
+        objects = [
+            _annotation(cell, row) | {"id": object_number(cell["id"]), "image_id": image_id}
+            for cell in each_object(row["objects"])
+        ]
+        mask = row.get("panoptic_mask")
+        return NormalisedImage(
+            split,
+            implied_record(row, self._origin.image_keys) | {"id": image_id, "file_name": name},
+            row["image"]["bytes"],
+            objects,
+            row.get("captions"),
+            mask and [_annotation(cell, row) for cell in each_object(row["segments"])],
+            mask and mask["bytes"],
+            self._table_row(row, name),
+        )
+
+    def _table_row(self, row: Record, name: str) -> Record | None:
+        key = self._origin.table_key
+        if not (key and (values := table_row(self._origin, row, RowExtra.parse(row["extra"])))):
+            return None
+        is_stale = re.fullmatch(r"file.?name|image.?id", key, re.I)
+        return {"file_name": name, **without(values, ["file_name", *[key] * bool(is_stale)])}
+
+
+def _annotation(cell: Record, row: Record) -> Record:
+    record = without(cell, ("category", "rle", "extra")) | {"category_id": cell["category"]}
+    if "rle" in cell:
+        size = rle_size(cell, row["height"], row["width"])
+        record["segmentation"] = {"size": size, "counts": cell["rle"]}
+    elif "segmentation" in cell:  # pycocotools fails on a polygon that outlines nothing.
+        record["segmentation"] = list(filter(is_polygon, cell["segmentation"]))
+    return record if cell.get("keypoints") else without(record, KEYPOINT_KEYS)
+
+
+def without(record: Record, keys: Iterable[str]) -> Record:
+    return {key: value for key, value in record.items() if key not in keys}
+
+
+def _numberings(
+    dataset: Dataset, shards: list[Shard]
+) -> tuple[Callable[[Any], int], Callable[[Any], int]]:
+    """For a split's images and its objects: the source's ids if they will do, else 1, 2, 3."""
+    images, objects = [], []
+    for shard in shards:
+        for batch in dataset.batches(shard, ["image_id", "objects.id"]):
+            images.append(batch.column("image_id"))
+            objects.append(pa.concat_arrays([batch.column("objects").field("id").flatten()]))
+    # pycocotools takes a match with annotation 0 for no match.
+    return _numbering(pa.concat_arrays(images), lowest=0), _numbering(
+        pa.concat_arrays(objects), lowest=1
+    )
+
+
+def _numbering(ids: pa.Array, lowest: int) -> Callable[[Any], int]:
+    if ids.type == pa.int64():
+        numbers = np.unique(ids.to_numpy())
+        # It also keeps ids in float64.
+        if len(numbers) == len(ids) and ((numbers >= lowest) & (numbers < 2**53)).all():
+            return int
+    counter = itertools.count(1)
+    return lambda _: next(counter)
+
+
+class _SafeNames:
+    """Plain file names whose stems differ in all splits, and in any letter case."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def for_path(self, path: str) -> str:
+        stem, ending = posixpath.splitext(re.sub(r"[^\w.-]+", "_", posixpath.basename(path)))
+        stem = stem.encode()[:150].decode(errors="ignore").lstrip(".-") or "image"
+        stem = f"_{stem}" if _WINDOWS_DEVICE.match(stem) else stem
+        unique = stem
+        while unique.casefold() in self._uses:
+            self._uses[stem.casefold()] += 1
+            unique = f"{stem}-{self._uses[stem.casefold()]}"
+        self._uses[unique.casefold()] = 1
+        return unique + (ending if re.fullmatch(r"\.\w{1,8}", ending) and ending != ".json" else "")
+
+
+def category_table(dataset: Dataset, keep_ids: bool) -> list[Record]:
+    """A record for each class index, with all that the source's tables say of the class.
+
+    With `keep_ids`, the source's ids stay if they are integers and all files agree on them, and
+    otherwise run from 1. Without, the id is the class index.
+    """
+    names = dataset.manifest.class_names
+    records: dict[str, Record] = {name: {} for name in names}
+    pairs = set()
+    for tables in dataset.tables().values():
+        for category_id, category in declared_categories(tables):
+            if (name := name_of(category_id, category)) in records:
+                pairs.add((category_id, name))
+                known = records[name]
+                known.update({k: v for k, v in category.items() if known.get(k) in (None, [], "")})
+    source_ids = {name: int(text) for text, name in pairs if is_int_text(text)}
+    is_one_to_one = len(pairs) == len(source_ids) == len(set(source_ids.values()))
+    ids = source_ids if keep_ids and is_one_to_one else {}
+    unused = max(ids.values(), default=0 if keep_ids else -1)
+    for name in names:
+        if name not in ids:
+            ids[name] = unused = unused + 1
+    return [{"supercategory": "object", **records[n], "id": ids[n], "name": n} for n in names]

@@ -1,0 +1,1 @@
+"""Other programs' files: repairing Parquet, adding state files, and the master format."""

@@ -1,0 +1,1 @@
+"""Giving Parquet files back the features that another writer dropped."""

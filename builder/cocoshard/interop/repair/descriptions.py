@@ -1,0 +1,112 @@
+"""Features as a folder describes them: in its card, or in the JSON files of `datasets`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import yaml
+
+from cocoshard.base.errors import DatasetError
+from cocoshard.base.values import Record
+from cocoshard.dataset import paths
+from cocoshard.dataset.card import Card
+from cocoshard.interop.feature_tree import MALFORMED, Features, parse_features
+from cocoshard.storage.store import Store
+
+DESCRIBING_FILES = (paths.CARD, paths.INFOS, paths.SPLIT_INFO)
+_LISTS = {"sequence": "Sequence", "list": "List", "large_list": "LargeList"}
+_BARE_FEATURES = ("image", "audio", "video", "pdf", "nifti", "json", "mesh")
+
+
+@dataclass(frozen=True)
+class Description:
+    """One configuration of a dataset."""
+
+    location: str
+    name: str
+    features: Features
+    # Globs of its data files, from the folder that describes it.
+    patterns: tuple[str, ...] = ()
+
+    def claims(self, path: str) -> bool:
+        if self.patterns:
+            return any(fnmatchcase(path, pattern) for pattern in self.patterns)
+        return self.name in path.split("/")
+
+
+def read_descriptions(store: Store, path: str) -> list[Description]:
+    """Those in one of the `DESCRIBING_FILES`; none if it is absent or has no features."""
+    if (data := store.read_if_present(path)) is None:
+        return []
+    location = store.locate(path)
+    try:
+        if path.endswith(paths.CARD):
+            return list(_in_card(data, location))
+        infos = json.loads(data) if path.endswith(paths.INFOS) else {"default": json.loads(data)}
+        return [
+            Description(location, name, parse_features(info["features"]))
+            for name, info in infos.items()
+            if info.get("features")
+        ]
+    except (*MALFORMED, yaml.YAMLError) as error:
+        raise DatasetError(f"The features in {location} cannot be read ({error!r}).") from None
+
+
+def choose(found: Iterable[Description], columns: Iterable[str], path: str) -> Description | None:
+    """The configuration that a data file belongs to. A tie between unlike ones is an error."""
+    names = set(columns)
+
+    def merit(item: Description) -> tuple[bool, int, int]:
+        return item.claims(path), len(names & item.features.keys()), -len(item.features)
+
+    fitting = [item for item in found if names & item.features.keys()]
+    best = max(fitting, key=merit, default=None)
+    for other in fitting:
+        if best and merit(other) == merit(best) and other.features != best.features:
+            raise DatasetError(
+                f"{best.location} does not say whether {path} belongs to the configuration "
+                f"{best.name!r} or {other.name!r}."
+            )
+    return best
+
+
+def _in_card(data: bytes, location: str) -> Iterator[Description]:
+    header = yaml.safe_load("".join(Card.parse(data, location).blocks.values())) or {}
+    configs = {config.get("config_name"): config for config in _listed(header.get("configs"))}
+    for info in _listed(header.get("dataset_info")):
+        name = info.get("config_name", "default")
+        files = _listed(configs.get(name, {}).get("data_files"))
+        patterns = (p for f in files for p in _listed(f["path"] if type(f) is dict else f))
+        if info.get("features"):
+            features = parse_features(_as_json(info["features"]))
+            yield Description(location, str(name), features, tuple(map(str, patterns)))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if type(value) is list else [] if value is None else [value]
+
+
+def _as_json(node: Any) -> Record:
+    """From a card's spelling of a feature. `datasets` 3.6 misreads what later versions write."""
+    if type(node) is list:
+        return {str(member["name"]): _as_json(member) for member in node}
+    if type(node) is str:
+        is_bare = node in _BARE_FEATURES
+        return {"_type": _class_name(node)} if is_bare else {"dtype": node, "_type": "Value"}
+    for key, name in _LISTS.items():
+        if key in node:
+            return {"feature": _as_json(node[key]), "length": node.get("length", -1), "_type": name}
+    if "struct" in node or "dtype" in node:
+        return _as_json(node.get("struct", node.get("dtype")))
+    ((key, options),) = node.items()
+    if key == "class_label" and (names := options.get("names")):
+        ordered = [names[k] for k in sorted(names, key=int)] if type(names) is dict else names
+        options = {"names": list(map(str, ordered))}
+    # Through JSON, which refuses the dates and sets that YAML can hold.
+    return {**json.loads(json.dumps(options)), "_type": _class_name(key)}
+
+
+def _class_name(key: str) -> str:
+    return "".join(word.capitalize() for word in key.split("_"))

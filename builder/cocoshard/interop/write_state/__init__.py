@@ -1,0 +1,1 @@
+"""Making another builder's output open with `load_from_disk`."""

@@ -1,0 +1,179 @@
+"""Joining the metadata table to the images."""
+
+import logging
+import posixpath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.problems import Report
+from cocoshard.base.text import as_unicode, listed, shown
+from cocoshard.files.image_folder import as_prefix
+from cocoshard.files.listing import Listing
+from cocoshard.formats.coco.layout import AnnotationFile
+from cocoshard.join.image_files import Images
+from cocoshard.metadata.keys import match_rows
+from cocoshard.metadata.table import TABLE_SUFFIXES, Table, read_table
+from cocoshard.schema.fields import extra_field
+from cocoshard.schema.inferred_types import InferredType
+
+_TABLE_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+# A key column of one of these names would only repeat the row's own.
+_OWN_KEYS = ("file_name", "image_id")
+
+
+@dataclass
+class TableColumns:
+    """The tables' columns, with an item for each image."""
+
+    paths: list[str] = field(default_factory=list)
+    key: str | None = None
+    # Each column's name in the dataset by its name in the table, in the table's order.
+    # The key has none if the row's own column shows it.
+    names: dict[str, str | None] = field(default_factory=dict)
+    columns: dict[str, pa.Array] = field(default_factory=dict)
+    has_row: list[bool] = field(default_factory=list)
+    # A row's key as written, where neither a column nor the row's own values show it.
+    keys: list[str | None] = field(default_factory=list)
+
+
+def join_metadata(
+    listing: Listing,
+    files: Sequence[AnnotationFile],
+    images: Images,
+    taken: Collection[str],
+    report: Report,
+) -> TableColumns:
+    count = len(images.ids)
+    tables = []
+    keys: list[str] = []
+    rows: list[int | None] = [None] * count
+    for path, splits in _find_tables(listing, files, images).items():
+        table = read_table(listing.tree.files[path], listing.options.metadata_key)
+        items = [item for item, split in enumerate(images.splits) if split in splits]
+        for item, row in match_rows(table, images, items, report).items():
+            rows[item] = len(keys) + row
+        tables.append(table)
+        keys += table.keys
+    if not tables:
+        return TableColumns(has_row=[True] * count, keys=[None] * count)
+    key = tables[0].key
+    metadata = TableColumns(
+        [t.name for t in tables], key, has_row=[row is not None for row in rows]
+    )
+    positions = pa.array(rows, pa.int64())
+    headers = list(dict.fromkeys(key if c == t.key else c for t in tables for c in t.columns))
+    for header in headers:
+        if header == key and key in _OWN_KEYS:
+            metadata.names[header] = None
+            continue
+        name = metadata.names[header] = _free_name(header, taken, [*headers, *metadata.columns])
+        column = (
+            pa.array(list(map(as_unicode, keys)), pa.string())
+            if header == key
+            else _column(tables, header)
+        )
+        metadata.columns[name] = column.take(positions)
+    metadata.keys = _unshown_keys(metadata, images, rows, keys)
+    return metadata
+
+
+def _find_tables(
+    listing: Listing, files: Sequence[AnnotationFile], images: Images
+) -> dict[str, set[str]]:
+    """Each table's path, and the splits whose JSON or images lie beside or below it."""
+    if listing.metadata is not None:
+        if listing.metadata not in listing.tree.files:
+            raise SourceError(
+                f"--metadata {listing.options.metadata} is not a file. Check the path."
+            )
+        return {listing.metadata: {file.split for file in files}}
+    tables: dict[str, set[str]] = {}
+    named = (path for path in listing.tree.files if path[-16:].lower().endswith(_TABLE_NAMES))
+    for path in sorted(p for p in named if posixpath.basename(p).lower() in _TABLE_NAMES):
+        folder = as_prefix(posixpath.dirname(path))
+        homes = [(file, images.folders.get(file.path)) for file in files]
+        splits = {
+            f.split
+            for f, root in homes
+            if f.path.startswith(folder) or (root and root.home.startswith(folder))
+        }
+        if rivals := [other for other, others in tables.items() if others & splits]:
+            raise SourceError(
+                f"Found the tables {listed([*rivals, path])}. Choose one with --metadata."
+            )
+        if splits:
+            tables[path] = splits
+    if not tables and (listing.options.only_listed or listing.options.metadata_key):
+        raise SourceError(
+            f"--only-listed and --metadata-key need a table, and {listing.location} has no "
+            "metadata.csv. Name the table with --metadata."
+        )
+    if not tables:
+        _mention_other_tables(listing)
+    return tables
+
+
+def _mention_other_tables(listing: Listing) -> None:
+    """Not a problem, since such a file may have nothing to do with the images."""
+    others = sorted(path for path in listing.tree.files if path.endswith((".csv", ".CSV", ".tsv")))
+    if others:
+        logging.getLogger("cocoshard").info(
+            "Not joined: %s. To add a table's columns, name it with --metadata.",
+            listed(map(shown, others), 3),
+        )
+
+
+def _free_name(header: str, taken: Collection[str], others: Collection[str]) -> str:
+    name = header
+    while name in taken or name == "_type" or (name != header and name in others):
+        name = f"metadata_{name}"
+    return name
+
+
+def _column(tables: Sequence[Table], header: str) -> pa.Array:
+    def cells(typed: bool) -> list[Any]:
+        columns = (
+            [None] * len(t.keys)
+            if header not in t.columns
+            else t.typed(header)
+            if typed
+            else t.text(header)
+            for t in tables
+        )
+        return [cell for column in columns for cell in column]
+
+    values = cells(typed=True)
+    kind = InferredType().add(values).arrow_type()
+    if kind is not None and not pa.types.is_nested(kind):
+        return pa.array(values, kind)
+    if kind is not None and all(
+        _is_held(extra_field(kind).convert(v), v) for v in values if v is not None
+    ):
+        return pa.array(values, kind)
+    return pa.array(cells(typed=False), pa.string())
+
+
+def _is_held(kept: Any, value: Any) -> bool:
+    """Whether a nested value survives its column, taking a null field for an absent one."""
+    if type(value) is dict:
+        return all(v is None or (k in kept and _is_held(kept[k], v)) for k, v in value.items())
+    return type(value) is not list or all(map(_is_held, kept, value))
+
+
+def _unshown_keys(
+    metadata: TableColumns, images: Images, rows: list[int | None], keys: list[str]
+) -> list[str | None]:
+    if metadata.key not in _OWN_KEYS:
+        return [None] * len(rows)
+    own = images.names if metadata.key == "file_name" else images.ids
+    filled = [column.is_valid().to_pylist() for column in metadata.columns.values()]
+    return [
+        None
+        if row is None or (keys[row] == own[item] and any(f[item] for f in filled))
+        else keys[row]
+        for item, row in enumerate(rows)
+    ]

@@ -1,0 +1,1 @@
+"""The per-image metadata table: reading it, matching its keys to images, and writing it."""

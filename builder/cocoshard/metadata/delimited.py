@@ -1,0 +1,172 @@
+"""CSV and TSV as people and spreadsheets save them. A column gets a type if no value changes."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.text import shown
+from cocoshard.base.values import EXACT_FLOAT, is_int_text
+
+_DELIMITERS = ",;\t|"
+_LINES_SEARCHED = 50
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+# An exponent needs a fraction or a sign, since 12E3 is more often a code.
+_DECIMAL = re.compile(
+    r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]+(?:[eE][-+]?[0-9]{1,3})?|[1-9](?:[eE][-+][0-9]{1,3}))"
+)
+_COMMA_DECIMAL = re.compile(r"-?[0-9][0-9.]*,[0-9]+")
+_POINT_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
+_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class DelimitedText:
+    header: list[str]
+    rows: list[list[str]]
+    # The line of the file on which each row ends.
+    lines: list[int]
+    delimiter: str
+
+
+def guard_formula(text: str) -> str:
+    """Keep a spreadsheet from running a text cell. `unguard_formula` undoes it."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguard_formula(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
+
+
+def decode_text(data: bytes, name: str) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise SourceError(f"{name} is a spreadsheet workbook, not text. Save it as CSV.")
+    if data.startswith(b"version https://git-lfs"):
+        raise SourceError(f"{name} is a Git LFS pointer, not the table. Run `git lfs pull`.")
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        if encoding.startswith("utf-8"):
+            with suppress(UnicodeDecodeError):
+                return data.removeprefix(codecs.BOM_UTF8).decode("cp1252")
+        raise SourceError(
+            f"{name} is not UTF-8, UTF-16 or Windows-1252 text (byte {error.start:,}). "
+            "Save it as UTF-8."
+        ) from None
+
+
+def read_delimited(text: str, name: str, is_key: Callable[[str], bool]) -> DelimitedText:
+    """The header is the first row that names the key column, so a title above it is skipped."""
+    text = text.rstrip("\x1a\0")
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    delimiter, position = _find_header(text[: 1 << 20], is_key)
+    rows = itertools.islice(_rows(text, delimiter, False, name), position, None)
+    _, header = next(rows, (0, []))
+    if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):  # `a, b, c`
+        rows = itertools.islice(_rows(text, delimiter, True, name), position, None)
+        _, header = next(rows, (0, []))
+    width, kept, lines = len(header), [], []
+    for line, row in rows:
+        if len(row) != width:
+            if "".join(row[width:]).strip():
+                raise SourceError(
+                    f"{name}, line {line}: the row has {len(row)} cells, but the header has "
+                    f"{width} ({shown(delimiter.join(row))}). Put quotes around cells "
+                    f"that hold {delimiter!r}."
+                )
+            row = row[:width] + [""] * (width - len(row))
+        if row != header and "".join(row).strip():
+            kept.append(row)
+            lines.append(line)
+    return DelimitedText([unguard_formula(cell.strip()) for cell in header], kept, lines, delimiter)
+
+
+def _rows(text: str, delimiter: str, spaced: bool, name: str) -> Iterator[tuple[int, list[str]]]:
+    ended = False
+
+    def source_lines() -> Iterator[str]:
+        nonlocal ended
+        yield from io.StringIO(text, newline="")
+        ended = True
+
+    reader = csv.reader(source_lines(), delimiter=delimiter, skipinitialspace=spaced)
+    line = 0
+    try:
+        for row in reader:
+            if ended:  # The reader ran off the end in search of a closing quote.
+                raise csv.Error("a quote is never closed")
+            line = reader.line_num
+            yield line, row
+    except csv.Error as error:
+        raise SourceError(f"{name}, line {line + 1}: {error}. Mend that line.") from None
+
+
+def _find_header(text: str, is_key: Callable[[str], bool]) -> tuple[str, int]:
+    """The delimiter and the header's row number; failing a key, those of the widest row."""
+    ranked = [((False, False, 0, 0), ",", 0)]
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        try:
+            for position, row in enumerate(itertools.islice(reader, _LINES_SEARCHED)):
+                width = sum(1 for cell in row if cell.strip())
+                if any(is_key(cell.strip().strip('"')) for cell in row):
+                    ranked.append(((True, width > 1, -position, width), delimiter, position))
+                else:
+                    ranked.append(((False, False, width, -position), delimiter, position))
+        except csv.Error:
+            continue
+    return max(ranked, key=lambda item: item[0])[1:]
+
+
+def text_cells(cells: Sequence[str]) -> list[str | None]:
+    meanings = {cell: unguard_formula(cell) if cell.strip() else None for cell in set(cells)}
+    return list(map(meanings.__getitem__, cells))
+
+
+def typed_cells(cells: Sequence[str], decimal_comma: bool) -> list[Any]:
+    filled = {cell: bare.replace("\u2212", "-") for cell in set(cells) if (bare := cell.strip())}
+    meanings = _booleans(filled) or _numbers(filled)
+    if not meanings and decimal_comma and not any("." in cell for cell in filled):
+        meanings = _numbers({cell: bare.replace(",", ".") for cell, bare in filled.items()})
+    return list(map(meanings.get, cells)) if meanings else text_cells(cells)
+
+
+def has_decimal_comma(cells: Sequence[str]) -> bool:
+    return any("," in cell and _COMMA_DECIMAL.fullmatch(cell.strip()) for cell in cells)
+
+
+def may_group_thousands(cells: Sequence[str]) -> bool:
+    """Whether there are points, and each could be the one in a German 1.200."""
+    return any("." in cell for cell in cells) and all(
+        _POINT_GROUPED.fullmatch(cell.strip()) for cell in cells if "." in cell
+    )
+
+
+def _booleans(cells: dict[str, str]) -> dict[str, Any]:
+    if all(bare.lower() in _BOOLEANS for bare in cells.values()):
+        return {cell: _BOOLEANS[bare.lower()] for cell, bare in cells.items()}
+    return {}
+
+
+def _numbers(cells: dict[str, str]) -> dict[str, Any]:
+    numbers: dict[str, Any] = {}
+    for cell, bare in cells.items():
+        if is_int_text(bare):
+            numbers[cell] = int(bare)
+        elif _DECIMAL.fullmatch(bare) and abs(float(bare)) != float("inf"):
+            numbers[cell] = float(bare)
+        else:
+            return {}
+    if all(type(number) is int for number in numbers.values()):
+        return numbers
+    if any(type(number) is int and abs(number) > EXACT_FLOAT for number in numbers.values()):
+        return {}
+    return {cell: float(number) for cell, number in numbers.items()}

@@ -1,0 +1,200 @@
+"""Reading the per-image metadata table: CSV, TSV, JSON Lines or Parquet."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from cocoshard.base import limits
+from cocoshard.base.errors import SourceError
+from cocoshard.base.text import as_unicode, listed, shown
+from cocoshard.base.values import dumps, id_text, loads
+from cocoshard.files.tree import Entry
+from cocoshard.metadata.delimited import (
+    decode_text,
+    has_decimal_comma,
+    may_group_thousands,
+    read_delimited,
+    text_cells,
+    typed_cells,
+    unguard_formula,
+)
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+_KEYS = ("filename", "imageid")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    key: str
+    # Each row's key as trimmed text, empty if it has none.
+    keys: list[str]
+    # Each row's line, or its number in a Parquet file.
+    lines: list[int]
+    # JSON values; the cells of a CSV stay text until `typed` is asked for them.
+    columns: dict[str, list[Any]]
+    delimiter: str | None = None
+
+    @property
+    def key_is_id(self) -> bool:
+        return _plain(self.key) == "imageid"
+
+    def text(self, column: str) -> list[str | None]:
+        """A column as it was written, with blanks as None."""
+        if self.delimiter:
+            return text_cells(self.columns[column])
+        return [None if value is None else id_text(value) for value in self.columns[column]]
+
+    def typed(self, column: str) -> list[Any]:
+        cells = self.columns[column]
+        if not self.delimiter:
+            return cells
+        if self.delimiter == ";" and may_group_thousands(cells) and self._has_decimal_commas:
+            return text_cells(cells)  # Beside 1,5, reading 1.200 as 1.2 would be a guess.
+        return typed_cells(cells, decimal_comma=self.delimiter == ";")
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return any(map(has_decimal_comma, self.columns.values()))
+
+
+def read_table(entry: Entry, key: str | None, key_remedy: str = "with --metadata-key") -> Table:
+    """`key_remedy` ends the advice for a table that has no key column."""
+    data, name = entry.read_large(), entry.path
+
+    def is_key(column: str) -> bool:
+        return column == key or _plain(column) in (_KEYS if key is None else [_plain(key) or None])
+
+    delimiter = None
+    if data.startswith(b"PAR1"):
+        columns, lines = _read_parquet(data, name)
+    elif name.lower().endswith((".jsonl", ".ndjson")):
+        columns, lines = _read_json_lines(decode_text(data, name), name)
+    else:
+        text = read_delimited(decode_text(data, name), name, is_key)
+        cells = [[row[position] for row in text.rows] for position in range(len(text.header))]
+        named = [(h, c) for h, c in zip(text.header, cells, strict=True) if h or "".join(c).strip()]
+        columns, lines, delimiter = _uniquely_named(named), text.lines, text.delimiter
+    key = _key_column(columns, name, key, is_key, key_remedy)
+    if delimiter:
+        keys = [unguard_formula(cell.strip()) for cell in columns[key]]
+    else:
+        keys = ["" if value is None else id_text(value).strip() for value in columns[key]]
+    return Table(name, key, keys, lines, columns, delimiter)
+
+
+def _plain(column: str) -> str:
+    return re.sub(r"[\s_-]", "", column.lower())
+
+
+def _key_column(
+    columns: Iterable[str], name: str, key: str | None, is_key: Callable[[str], bool], remedy: str
+) -> str:
+    names = list(columns)
+    if key in names:
+        return str(key)
+    # A file name before an id: ids repeat from split to split.
+    if fitting := sorted(filter(is_key, names), key=lambda column: _plain(column) == "imageid"):
+        return fitting[0]
+    if not names:
+        raise SourceError(f"{name} is empty. Give it a header and rows, or remove it.")
+    wanted = "filename, file_name or image_id" if key is None else shown(key)
+    raise SourceError(
+        f"{name} has no column named {wanted}. Its columns are {listed(map(shown, names), 20)}. "
+        f"Name the one that says which image a row is for {remedy}."
+    )
+
+
+def _uniquely_named(columns: Iterable[tuple[str, list[Any]]]) -> dict[str, list[Any]]:
+    named: dict[str, list[Any]] = {}
+    for position, (header, values) in enumerate(columns, 1):
+        name = as_unicode(header).replace("\0", "") or f"column_{position}"
+        while name in named:
+            name = f"{name}_{position}"
+        named[name] = values
+    return named
+
+
+def _read_json_lines(text: str, name: str) -> tuple[dict[str, list[Any]], list[int]]:
+    rows, lines = [], []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            row = loads(line)
+            if type(row) is not dict:
+                raise ValueError("it is not a JSON object")
+            if line.count("[") + line.count("{") > limits.JSON_NESTING and _is_too_deep(row):
+                raise RecursionError
+        except RecursionError:
+            raise SourceError(
+                f"{name}, line {number} is nested past the limit of {limits.JSON_NESTING} "
+                "levels. Flatten it."
+            ) from None
+        except ValueError as error:
+            raise SourceError(f"{name}, line {number}: {error}. Mend that line.") from None
+        rows.append(row)
+        lines.append(number)
+    keys = dict.fromkeys(key for row in rows for key in row)
+    if len(keys) > limits.TABLE_COLUMNS:
+        raise SourceError(
+            f"{name} has {len(keys):,} distinct keys, past the limit of "
+            f"{limits.TABLE_COLUMNS:,}. Nest the rare ones under one key."
+        )
+    return _uniquely_named((key, [row.get(key) for row in rows]) for key in keys), lines
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.JSON_NESTING):
+        children = (c for v in level for c in (v.values() if type(v) is dict else v))
+        level = [child for child in children if type(child) in (dict, list)]
+    return bool(level)
+
+
+def _read_parquet(data: bytes, name: str) -> tuple[dict[str, list[Any]], list[int]]:
+    import pyarrow.parquet as pq
+
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data)).read()
+        # Dates, decimals and bytes become text, as they would be in JSON.
+        columns = [
+            loads(dumps(msgspec.to_builtins(_python_values(column), enc_hook=str, str_keys=True)))
+            for column in table.columns
+        ]
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise SourceError(f"{name} is not readable Parquet ({error}). Write it again.") from None
+    named = zip(table.column_names, columns, strict=True)
+    return _uniquely_named(named), list(range(1, table.num_rows + 1))
+
+
+def _python_values(column: pa.ChunkedArray) -> list[Any]:
+    """Never nanoseconds, whose Python form depends on whether pandas can be imported."""
+    with suppress(pa.ArrowInvalid):  # Some value needs them, and Arrow's own text keeps them.
+        return list(column.cast(_coarser(column.type, as_text=False)).to_pylist())
+    values: list[Any] = column.cast(_coarser(column.type, as_text=True)).to_pylist()
+    is_timestamp = pa.types.is_timestamp(column.type)
+    return [value and value.replace(" ", "T") for value in values] if is_timestamp else values
+
+
+def _coarser(kind: pa.DataType, as_text: bool) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_coarser(member.type, as_text)) for member in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_coarser(kind.key_type, as_text), _coarser(kind.item_type, as_text))
+    if pa.types.is_nested(kind):
+        item = _coarser(kind.value_type, as_text)
+        return kind if item == kind.value_type else pa.list_(item)
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if as_text:
+        return pa.string()
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")

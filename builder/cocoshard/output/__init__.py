@@ -1,1 +1,0 @@
-"""A built dataset: its manifest, shards, card and state files, and publishing them."""

@@ -1,0 +1,1 @@
+"""The one way from a source to rows, and from rows to a committed dataset."""

@@ -1,0 +1,180 @@
+"""The one way from joined rows to Arrow: the shard writer, `check` and the builder all use it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.options import Exif
+from cocoshard.base.problems import Code, Problem, Report
+from cocoshard.base.process import gc_paused
+from cocoshard.base.progress import Advance, ignore
+from cocoshard.base.text import as_unicode, shown
+from cocoshard.base.values import Record, id_text
+from cocoshard.join.rows import FileRows, Rows
+from cocoshard.schema import captions, objects, panoptic
+from cocoshard.schema.arrays import image_array, indices
+from cocoshard.schema.columns import Kind, RowSchema, SourceFile
+from cocoshard.schema.extra import note_places
+from cocoshard.schema.fields import RecordReader, parse_record
+from cocoshard.schema.image_header import Header, read_header
+from cocoshard.schema.images import RowImage, image_reader, to_row
+from cocoshard.schema.matching import Part
+
+# Small enough to stay in the processor's cache. Decoded JSON is several times its text.
+_BATCH_BYTES = 5 << 20
+_JSON_GROWTH = 5
+_ROW_OVERHEAD = 2000
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """All that decides a split's columns, beside the rows themselves."""
+
+    schema: RowSchema
+    class_names: tuple[str, ...]
+    exif: Exif
+    # The split of the source that rows are from unless their `extra` names another.
+    home_split: str
+
+
+def to_batches(
+    rows: Rows, conversion: Conversion, report: Report, advance: Advance = ignore
+) -> Iterator[pa.RecordBatch]:
+    """Reads each image once. A row whose file is not an image is reported and left out."""
+    contents = rows.read_files()
+    weights = rows.image_bytes() + _JSON_GROWTH * rows.annotation_bytes + _ROW_OVERHEAD
+    cuts = np.flatnonzero(np.diff(np.cumsum(weights) // _BATCH_BYTES)) + 1
+    for positions in np.split(np.arange(len(rows)), cuts):
+        with gc_paused():
+            batch = _to_batch(rows.take(positions), contents, conversion, report)
+        advance(len(positions))
+        if batch is not None:
+            yield batch
+
+
+def _to_batch(
+    rows: Rows, contents: Iterator[bytes], conversion: Conversion, report: Report
+) -> pa.RecordBatch | None:
+    kept, image_files, masks = _read_images(rows, contents, report)
+    if not kept:
+        return None
+    rows = rows if len(kept) == len(rows) else rows.take(indices(kept))
+    schema = conversion.schema
+    images = _row_images(rows, image_files, conversion, report)
+    parts = _annotation_parts(rows, schema)
+    labels = {name: index for index, name in enumerate(conversion.class_names)}
+    paths = [as_unicode(entry.path) for entry in rows.image_files]
+    columns = {
+        "image_id": pa.array(rows.ids, schema.image_id),
+        "file_name": pa.array(rows.names, pa.string()),
+        "image": image_array([image.data for image in images], paths),
+        "width": pa.array([image.width for image in images], pa.int32()),
+        "height": pa.array([image.height for image in images], pa.int32()),
+        "objects": objects.to_column(
+            schema.objects, Kind.OBJECT, parts[Kind.OBJECT], images, labels, report
+        ),
+        **rows.metadata,
+    }
+    if schema.caption_id is not None:
+        columns |= captions.to_columns(schema, parts[Kind.CAPTION], images)
+    if schema.segments is not None:
+        columns |= panoptic.to_columns(
+            schema.segments, parts[Kind.PANOPTIC], images, masks, labels, report
+        )
+    for field in schema.image_extras:
+        columns[field.name] = pa.array([image.cell.get(field.name) for image in images], field.type)
+    extras = [image.extra.encode() for image in images]
+    columns["extra"] = pa.array(extras, pa.string())
+    arrow_schema = schema.arrow_schema()
+    return pa.RecordBatch.from_arrays([columns[n] for n in arrow_schema.names], schema=arrow_schema)
+
+
+def _read_images(
+    rows: Rows, contents: Iterator[bytes], report: Report
+) -> tuple[list[int], list[tuple[bytes, Header]], list[tuple[bytes, str] | None]]:
+    kept, image_files = [], []
+    masks: list[tuple[bytes, str] | None] = []
+    for row, mask_entry in enumerate(rows.masks):
+        data = next(contents)
+        mask = mask_entry and (next(contents), as_unicode(mask_entry.path))
+        if (header := read_header(data)) is None:
+            is_pointer = data.startswith(b"version https://git-lfs")
+            what = "a Git LFS pointer; run `git lfs pull`" if is_pointer else "not an image"
+            message = f"is left out: {shown(rows.image_files[row].path)} is {what}"
+            report(_problem(rows, row, Code.UNREADABLE_IMAGE, message))
+            continue
+        if mask and read_header(mask[0]) is None:
+            report(
+                _problem(
+                    rows, row, Code.MISSING_MASK, f"has no mask: {shown(mask[1])} is not an image"
+                )
+            )
+            mask = None
+        kept.append(row)
+        image_files.append((data, header))
+        masks.append(mask)
+    return kept, image_files, masks
+
+
+def _problem(rows: Rows, row: int, code: Code, message: str) -> Problem:
+    file = next(part.file for part in rows.files if row in part.image_rows)
+    image_id = id_text(rows.ids[row])
+    return Problem(code, file.path, image_id, f"image {image_id} {message}", file.split, image_id)
+
+
+def _row_images(
+    rows: Rows, image_files: Sequence[tuple[bytes, Header]], conversion: Conversion, report: Report
+) -> list[RowImage]:
+    reader = image_reader(conversion.schema)
+    listings: list[list[tuple[SourceFile, Record]]] = [[] for _ in image_files]
+    roles: dict[str, list[str]] = {}
+    for part in rows.files:
+        roles.setdefault(part.file.split, []).append(part.file.role)
+        records = reader.read(part.images.read(), part.file.path)
+        for row, record in zip(part.image_rows.tolist(), records, strict=True):
+            listings[row].append((part.file, record))
+    images = []
+    columns = (rows.ids, rows.names, rows.source_splits, rows.metadata_keys, listings, image_files)
+    for image_id, name, split, key, listed, (data, header) in zip(*columns, strict=True):
+        image = to_row(image_id, name, listed, roles[split], data, header, conversion.exif, report)
+        if split != conversion.home_split:
+            image.extra.source_split = split
+        image.extra.metadata_key = key
+        images.append(image)
+    return images
+
+
+def _annotation_parts(rows: Rows, schema: RowSchema) -> dict[Kind, list[Part]]:
+    parts: dict[Kind, list[Part]] = {kind: [] for kind in Kind}
+    for source in rows.files:
+        decoded = {}
+        for kind in map(Kind, np.flatnonzero(np.bincount(source.kinds)).tolist()):
+            positions = np.flatnonzero(source.kinds == kind)
+            texts, reader = source.annotations.take(positions).read(), _reader(schema, kind)
+            path = source.file.path
+            records = reader.read(texts, path) if reader else [parse_record(t, path) for t in texts]
+            parts[kind].append(
+                Part(source.file, records, source.annotation_rows[positions].tolist())
+            )
+            decoded[kind] = iter(records)
+        if len(decoded) > 1:
+            _note_mixed_order(source, [next(decoded[kind]) for kind in source.kinds.tolist()])
+    return parts
+
+
+def _reader(schema: RowSchema, kind: Kind) -> RecordReader | None:
+    if kind is Kind.OBJECT:
+        return objects.object_reader(schema.objects)
+    return captions.caption_reader(schema) if kind is Kind.CAPTION else None
+
+
+def _note_mixed_order(source: FileRows, records: list[Record]) -> None:
+    """An export writes an image's objects, then its captions, unless it is told otherwise."""
+    triples = zip(source.annotation_rows.tolist(), source.kinds.tolist(), records, strict=True)
+    for _, group in groupby(triples, lambda triple: triple[0]):
+        _, kinds, own_records = zip(*group, strict=True)
+        if list(kinds) != sorted(kinds):
+            note_places(own_records)

@@ -1,0 +1,182 @@
+"""Cutting splits into shards where they were cut last time, and deciding which must be written."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.progress import Advance, progress
+from cocoshard.base.values import digest
+from cocoshard.dataset import paths
+from cocoshard.dataset.manifest import Format, Shard
+from cocoshard.dataset.opening import StoredProblem
+from cocoshard.dataset.transaction import Transaction
+from cocoshard.pipeline.batches import Conversion
+from cocoshard.pipeline.prepare import Prepared
+from cocoshard.pipeline.shard_task import ShardPlan, ShardResult, shard_key
+from cocoshard.schema.arrays import Indices
+
+Runner = Callable[
+    [Sequence[ShardPlan], Advance], Generator[tuple[ShardPlan, ShardResult], None, None]
+]
+
+# What a row's id, name, size and other small columns take.
+_ROW_BYTES = 150
+DEFAULT_MAX_SHARD_SIZE = 500_000_000
+# Room for a shard to grow before an edit has to divide it.
+_FILL = 0.85
+# A dataset is cut into at least this many shards, so that cores can share the work,
+_WANTED_SHARDS = 12
+# unless they would be smaller than this.
+_SMALLEST_WANTED = 48_000_000
+
+
+@dataclass(frozen=True)
+class Byproducts:
+    """What the last commit's shards produced beside their files."""
+
+    stored_problems: list[StoredProblem]
+    sheet: bytes | None
+
+
+@dataclass(frozen=True)
+class Gathered:
+    shards: list[ShardResult]
+    written: int
+
+
+def plan_shards(
+    transaction: Transaction, prepared: Prepared, formats: tuple[Format, ...], max_shard_size: int
+) -> list[ShardPlan]:
+    previous, source, rows = transaction.previous, prepared.source, prepared.source.rows
+    old_shards = previous.shards if previous and previous.max_shard_size == max_shard_size else ()
+    weights = rows.image_bytes() + rows.annotation_bytes + _ROW_BYTES
+    plans = []
+    for split, positions in prepared.splits.items():
+        conversion = prepared.conversion(split)
+        old = {shard.label: shard for shard in old_shards if shard.split == split}
+        ids = [rows.ids[position] for position in positions.tolist()]
+        limit = max(max_shard_size - _footer_bytes(conversion), max_shard_size // 2, 1)
+        for label, start, end in cut_split(ids, weights[positions], list(old.values()), limit):
+            part = rows.take(positions[start:end])
+            plan = ShardPlan(
+                split,
+                label,
+                shard_key(part, conversion),
+                part,
+                conversion,
+                formats,
+                transaction.generation,
+            )
+            if shard := old.get(label):
+                intact = {form: f for form, f in shard.files.items() if transaction.is_in_place(f)}
+                plan = replace(plan, old_digest=shard.digest, old_files=intact)
+            plans.append(plan)
+    tables = {path: {"categories": t.get("categories")} for path, t in source.tables.items()}
+    return [replace(plans[0], key=digest([plans[0].key, tables]), sheet_tables=tables), *plans[1:]]
+
+
+def _footer_bytes(conversion: Conversion) -> int:
+    """About what a Parquet file takes with no rows: it holds the features twice."""
+    return 12_000 + 3 * sum(len(name) + 4 for name in conversion.class_names)
+
+
+def gather_shards(
+    transaction: Transaction, plans: Sequence[ShardPlan], byproducts: Byproducts | None, run: Runner
+) -> Gathered:
+    """Take each shard from the last commit, else from a killed run's staging, else write it."""
+    done = _from_last_commit(transaction, plans, byproducts) if byproducts else {}
+    resumable = [p for p in plans if p not in done and p.receipt_path in transaction.staged]
+    store = transaction.store
+    receipts = map_ahead(lambda p: store.read_if_present(p.receipt_path), resumable, store.threads)
+    for plan, receipt in zip(resumable, receipts, strict=True):
+        written = ShardResult.decode(receipt or b"")
+        if written and _is_usable(transaction, written.shard, plan):
+            done[plan] = written
+    missing, count = [plan for plan in plans if plan not in done], 0
+    rows = sum(len(plan.rows) for plan in missing)
+    with progress("Writing", rows) as advance, closing(run(missing, advance)) as results:
+        for plan, written in results:
+            done[plan] = written
+            new = [f for f in written.shard.files.values() if f not in plan.old_files.values()]
+            count += bool(new)
+            staged = (paths.staged_path(plan.generation, file) for file in new)
+            transaction.note_staged([plan.receipt_path, *staged])
+    return Gathered([done[plan] for plan in plans], count)
+
+
+def _from_last_commit(
+    transaction: Transaction, plans: Sequence[ShardPlan], byproducts: Byproducts
+) -> dict[ShardPlan, ShardResult]:
+    problems = defaultdict(list)
+    for problem, key in byproducts.stored_problems:
+        problems[key].append(problem)
+    previous = transaction.previous
+    old = {(s.split, s.label, s.key): s for s in previous.shards} if previous else {}
+    pairs = ((plan, old.get((plan.split, plan.label, plan.key))) for plan in plans)
+    return {
+        plan: ShardResult(shard, tuple(problems[plan.key]), byproducts.sheet)
+        for plan, shard in pairs
+        if shard and _is_usable(transaction, shard, plan)
+    }
+
+
+def _is_usable(transaction: Transaction, shard: Shard, plan: ShardPlan) -> bool:
+    has_formats = not shard.rows or shard.files.keys() == set(plan.formats)
+    return has_formats and all(map(transaction.is_at_hand, shard.files.values()))
+
+
+class Cut(NamedTuple):
+    label: str
+    start: int
+    end: int
+
+
+def cut_split(
+    ids: Sequence[Any], weights: Indices, previous: Sequence[Shard], limit: int
+) -> list[Cut]:
+    """`ids` are sorted, and `weights` estimate the rows' bytes."""
+    sums = np.concatenate([[0], np.cumsum(weights)])
+    target = min(_FILL * limit, max(sums[-1] / _WANTED_SHARDS, _SMALLEST_WANTED))
+    if not previous or type(previous[0].first_id) is not type(ids[0]):
+        pieces = list(_pieces(ids, sums, 0, len(ids), target, limit))
+        return [Cut(f"{number:05d}", *piece) for number, piece in enumerate(pieces)]
+    bounds = [0, *(bisect_left(ids, shard.first_id) for shard in previous[1:]), len(ids)]
+    cuts = []
+    for shard, (start, end) in zip(previous, pairwise(bounds), strict=True):
+        fits = sums[end] - sums[start] <= limit
+        pieces = [(start, end)] if fits else list(_pieces(ids, sums, start, end, target, limit))
+        labels = _labels(shard.label, len(pieces), is_last=shard is previous[-1])
+        cuts += [Cut(label, *p) for label, p in zip(labels, pieces, strict=True) if start < end]
+    return cuts
+
+
+def _pieces(
+    ids: Sequence[Any], sums: Indices, start: int, end: int, target: float, limit: int
+) -> Iterator[tuple[int, int]]:
+    """Runs of about equal weight. Only a single image can make one heavier than the limit."""
+    while start < end:
+        left = sums[end] - sums[start]
+        even = np.searchsorted(sums, sums[start] + left / max(1, math.ceil(left / target)))
+        most = np.searchsorted(sums, sums[start] + _FILL * limit, side="right") - 1
+        stop = max(start + 1, int(min(even, most, end)))
+        while stop < end and ids[stop] == ids[stop - 1]:
+            stop += 1
+        yield start, stop
+        start = stop
+
+
+def _labels(label: str, count: int, is_last: bool) -> list[str]:
+    """Labels that sort where `label` did, so that a glob finds the rows in order."""
+    if count == 1:
+        return [label]
+    if is_last:
+        return [label, *(f"{int(label.partition('_')[0]) + n:05d}" for n in range(1, count))]
+    return [f"{label}_{number:0{len(str(count))}d}" for number in range(count)]

@@ -1,0 +1,1 @@
+"""The row format: COCO records to typed columns and back. Knows nothing of storage."""

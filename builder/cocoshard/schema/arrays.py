@@ -1,0 +1,70 @@
+"""Between Python lists and arrays."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from cocoshard.base.values import Record
+
+Indices: TypeAlias = npt.NDArray[np.int64]
+IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+
+def indices(values: Iterable[int]) -> Indices:
+    return np.fromiter(values, np.int64)
+
+
+def offsets_of(lengths: Iterable[int]) -> pa.Array:
+    return pa.array(np.fromiter(accumulate(lengths, initial=0), np.int32))
+
+
+def image_array(contents: Sequence[bytes | None], paths: Sequence[str | None]) -> pa.StructArray:
+    if None in contents:
+        pairs = zip(contents, paths, strict=True)
+        return pa.array([data and {"bytes": data, "path": path} for data, path in pairs], IMAGE)
+    # One copy of the bytes; `pa.array` makes several as its buffer grows.
+    present: Any = contents
+    buffers = [None, offsets_of(map(len, present)).buffers()[1], pa.py_buffer(b"".join(present))]
+    data = pa.Array.from_buffers(pa.binary(), len(contents), buffers)
+    return pa.StructArray.from_arrays([data, pa.array(paths, pa.string())], fields=list(IMAGE))
+
+
+def to_values(array: pa.Array) -> list[Any]:
+    """Like `to_pylist`, but far faster on numbers, and a struct omits its null fields."""
+    kind = array.type
+    values: list[Any]
+    if pa.types.is_struct(kind):
+        columns = zip(*(to_values(child) for child in array.flatten()), strict=True)
+        names = [field.name for field in kind]
+        values = [
+            {k: v for k, v in zip(names, row, strict=True) if v is not None} for row in columns
+        ]
+    elif pa.types.is_list(kind) and not array.null_count:
+        offsets = array.offsets.to_numpy()
+        items = to_values(array.flatten())
+        return [items[start:end] for start, end in pairwise((offsets - offsets[0]).tolist())]
+    elif pa.types.is_list(kind):
+        filled = iter(to_values(array.drop_null()))
+        return [next(filled) if valid else None for valid in array.is_valid().to_pylist()]
+    elif pa.types.is_fixed_size_list(kind) and not array.null_count:
+        items, size = to_values(array.flatten()), kind.list_size
+        return [items[start : start + size] for start in range(0, len(items), size)]
+    elif array.null_count == len(array):
+        return [None] * len(array)
+    elif array.null_count:
+        return array.to_pylist()  # type: ignore[no-any-return]
+    else:
+        return array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+    if array.null_count:
+        valid = array.is_valid().to_pylist()
+        return [value if is_valid else None for value, is_valid in zip(values, valid, strict=True)]
+    return values
+
+
+def rows_of(batch: pa.RecordBatch) -> Iterator[Record]:
+    columns = zip(*map(to_values, batch.columns), strict=True)
+    return (dict(zip(batch.schema.names, values, strict=True)) for values in columns)

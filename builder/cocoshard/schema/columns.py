@@ -1,0 +1,108 @@
+"""The columns of a dataset, fixed from all of its records before any image is read."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+import pyarrow as pa
+
+from cocoshard.schema.arrays import IMAGE
+
+# A source's key of one of these names never becomes a column of its own.
+ROW_COLUMNS = frozenset(
+    "image_id file_name image width height objects captions caption_ids "
+    "panoptic_mask segments extra".split()
+)
+OBJECT_COLUMNS = frozenset(
+    "id category category_id bbox area iscrowd segmentation rle "
+    "keypoints num_keypoints extra".split()
+)
+
+
+class Kind(IntEnum):
+    """What an annotation is, told from its own keys. One file may hold several kinds."""
+
+    OBJECT = 0
+    CAPTION = 1
+    PANOPTIC = 2
+
+
+# "empty" is a source whose `segmentation` is only ever `[]`: it has no column, but is implied.
+Masks = Literal["none", "empty", "polygons", "rle"]
+
+
+@dataclass(frozen=True)
+class ObjectSchema:
+    """For `objects`, and for the panoptic `segments`, which have no `image_id` of their own."""
+
+    id: pa.DataType
+    category_id: pa.DataType
+    image_id: pa.DataType | None
+    masks: Masks
+    keypoints: bool
+    extras: tuple[pa.Field, ...]
+
+    def item_types(self) -> dict[str, pa.DataType]:
+        numbers = pa.list_(pa.float64())
+        types = {
+            "id": self.id,
+            "category": pa.int64(),
+            "category_id": self.category_id,
+            "bbox": pa.list_(pa.float64(), 4),
+            "area": pa.float64(),
+            "iscrowd": pa.int64(),
+        }
+        if self.masks in ("polygons", "rle"):
+            types["segmentation"] = pa.list_(numbers)
+        if self.masks == "rle":
+            types["rle"] = pa.string()
+        if self.keypoints:
+            types |= {"keypoints": numbers, "num_keypoints": pa.int64()}
+        return types | {field.name: field.type for field in self.extras} | {"extra": pa.string()}
+
+    def arrow_type(self) -> pa.DataType:
+        return pa.struct({name: pa.list_(kind) for name, kind in self.item_types().items()})
+
+
+@dataclass(frozen=True)
+class RowSchema:
+    image_id: pa.DataType
+    image_extras: tuple[pa.Field, ...]
+    objects: ObjectSchema
+    caption_id: pa.DataType | None
+    segments: ObjectSchema | None
+    metadata: tuple[pa.Field, ...] = ()
+
+    def arrow_schema(self) -> pa.Schema:
+        types = {
+            "image_id": self.image_id,
+            "file_name": pa.string(),
+            "image": IMAGE,
+            "width": pa.int32(),
+            "height": pa.int32(),
+            "objects": self.objects.arrow_type(),
+        }
+        if self.caption_id is not None:
+            types |= {"captions": pa.list_(pa.string()), "caption_ids": pa.list_(self.caption_id)}
+        if self.segments is not None:
+            types |= {"panoptic_mask": IMAGE, "segments": self.segments.arrow_type()}
+        types |= {field.name: field.type for field in self.image_extras + self.metadata}
+        return pa.schema(types | {"extra": pa.string()})
+
+
+@dataclass(frozen=True, eq=False)
+class SourceFile:
+    """What turning a COCO file's records into columns needs to know about the file."""
+
+    path: str
+    split: str
+    task: str
+    # Its name in `extra`, unique within its split.
+    role: str
+    # The kinds of annotation that are taken to come from it unless `extra` says otherwise.
+    usual_for: frozenset[Kind]
+    # The class name of each `category_id`, as the column spells the id.
+    class_names: dict[int | str | None, str]
+
+    def usual_roles(self, kind: Kind) -> list[str]:
+        return [self.role] if kind in self.usual_for else []

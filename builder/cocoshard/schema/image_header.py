@@ -1,0 +1,164 @@
+"""An image file's size and EXIF orientation, and switching that off by changing a few bytes."""
+
+import io
+import re
+import struct
+import zlib
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+ORIENTATION_TAG = 0x0112
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# Pillow also opens formats that are not images, or that run other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "JPEG2000", "AVIF", "PPM")
+# Pillow refuses to decode more than this, by default.
+DECODABLE_PIXELS = 2 * (1024**3 // 4 // 3)
+
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
+_PNG_ORIENTATION_TEXT = re.compile(
+    rb"Orientation|^Raw profile type exif|^exif\0|^XML:com.adobe.xmp\0\x01"
+)
+# Offsets into the file, each with the bytes that the source has there, in hex.
+Edits: TypeAlias = list[tuple[int, str]]
+
+# The orientation's value in a TIFF directory entry (as a short or a long, in either byte order,
+# classic or BigTIFF), or in XMP. Every container that has EXIF uses these.
+_ORIENTATION = re.compile(
+    rb"\x12\x01[\x03\x04]\x00\x01\x00\x00\x00(?:\x00{4})?([\x02-\x08])"
+    rb"|\x01\x12\x00\x03(?:\x00{4})?\x00\x00\x00\x01\x00([\x02-\x08])"
+    rb"|\x01\x12\x00\x04(?:\x00{4})?\x00\x00\x00\x01\x00\x00\x00([\x02-\x08])"
+    rb"|tiff:Orientation(?:=\"|>)([2-8])"
+)
+
+
+class Header(NamedTuple):
+    """The size as stored, and the EXIF orientation that decoding applies to it."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+    @property
+    def displayed(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
+
+
+def read_header(data: bytes) -> Header | None:
+    """None unless the bytes are an image. Pillow is asked only about the uncommon ones."""
+    header = None
+    if data.startswith(b"\xff\xd8\xff"):
+        header = _plain_jpeg(data)
+    elif data.startswith(PNG_SIGNATURE):
+        header = _plain_png(data)
+    header = header or _ask_pillow(data)
+    return header if header and 0 < header.width < 2**31 and 0 < header.height < 2**31 else None
+
+
+def _plain_jpeg(data: bytes) -> Header | None:
+    position, last, header = 2, len(data) - 10, None
+    while position < last and data[position] == 0xFF:
+        marker = data[position + 1]
+        if marker == 0xDA:
+            return header
+        if marker in _JPEG_FRAMES:
+            bits, height, width, channels = struct.unpack_from(">BHHB", data, position + 4)
+            header = Header(width, height) if bits == 8 and channels in (1, 3, 4) else None
+        elif marker in (0xE1, 0xFF) or marker < 0xC0:  # EXIF, XMP or something odd.
+            return None
+        position += 2 + (data[position + 2] << 8 | data[position + 3])
+    return None
+
+
+def png_chunks(data: bytes) -> list[tuple[bytes, int, int]]:
+    """Each chunk's type, and the start and end of its content."""
+    chunks, position = [], len(PNG_SIGNATURE)
+    while position + 12 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        chunks.append((kind, position + 8, position + 8 + length))
+        position += 12 + length
+        if kind == b"IEND" or not kind.isalpha():
+            break
+    return chunks
+
+
+def _plain_png(data: bytes) -> Header | None:
+    chunks = png_chunks(data)
+    if chunks[:1] != [(b"IHDR", 16, 29)] or all(kind != b"IDAT" for kind, _, _ in chunks):
+        return None
+    header = Header(*struct.unpack_from(">II", data, 16))
+    may_turn = any(
+        kind == b"eXIf" or (kind in _PNG_TEXT and _PNG_ORIENTATION_TEXT.search(data[start:end]))
+        for kind, start, end in chunks
+    )
+    # Pillow may decode a whole PNG to find its EXIF.
+    return None if may_turn and header.width * header.height <= DECODABLE_PIXELS else header
+
+
+def _ask_pillow(data: bytes) -> Header | None:
+    try:
+        image = _open_any_size(data)
+        if image is None:
+            return None
+        # For a turned TIFF, Pillow's `size` is already the displayed one.
+        tags = image.tag_v2 if image.format == "TIFF" else {}
+        width, height = int(tags.get(256, image.width)), int(tags.get(257, image.height))
+    except Exception:  # Pillow's readers raise all sorts of errors on damaged files.
+        return None
+    try:
+        orientation = image.getexif().get(ORIENTATION_TAG)
+        return Header(width, height, int(orientation) if orientation in range(2, 9) else 1)
+    except Exception:
+        return Header(width, height)
+
+
+def _open_any_size(data: bytes) -> Any:
+    """`Image.open` without its cap on pixels, which only a process-wide setting lifts."""
+    from PIL import Image
+
+    Image.preinit()
+    for name in FORMATS:
+        if name not in Image.OPEN:
+            Image.init()
+        factory, accepts = Image.OPEN.get(name, (None, None))
+        if factory and accepts and accepts(data[:16]) is True:
+            return factory(io.BytesIO(data), "")
+    return None
+
+
+def decoding_error(data: bytes) -> str | None:
+    """Why Pillow cannot decode the whole image, if it cannot."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            image.load()
+            if image.getexif().get(ORIENTATION_TAG) is not None:
+                ImageOps.exif_transpose(image)
+    except Exception as error:
+        return str(error) or type(error).__name__
+    return None
+
+
+def without_orientation(data: bytes, header: Header) -> tuple[bytes, Edits] | None:
+    """The image with orientation 1, or None if its tag is not where bytes can be changed."""
+    for match in islice(_ORIENTATION.finditer(data), 8):
+        offset = match.start(match.lastindex or 0)
+        changed = bytearray(data)
+        changed[offset] = 1 if data[offset] <= 8 else ord("1")
+        edits = [(offset, data[offset : offset + 1].hex())]
+        for _, start, end in png_chunks(data) if data.startswith(PNG_SIGNATURE) else ():
+            if start <= offset < end <= len(data) - 4:
+                changed[end : end + 4] = zlib.crc32(changed[start - 4 : end]).to_bytes(4, "big")
+                edits.append((end, data[end : end + 4].hex()))
+        # A match may be a thumbnail's tag, or chance: only reading the result tells.
+        if read_header(result := bytes(changed)) == header._replace(orientation=1):
+            return result, edits
+    return None
+
+
+def with_orientation(data: bytes, edits: Edits) -> bytes:
+    restored = bytearray(data)
+    for offset, original in edits:
+        restored[offset : offset + len(original) // 2] = bytes.fromhex(original)
+    return bytes(restored)

@@ -1,0 +1,262 @@
+"""Object annotations as the `objects` column, and back. Panoptic segments use it too."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import compress, count, repeat
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.problems import Code, Report
+from cocoshard.base.values import Record
+from cocoshard.schema import keypoints, masks, rle
+from cocoshard.schema.arrays import Indices, indices, offsets_of
+from cocoshard.schema.columns import Kind, ObjectSchema, SourceFile
+from cocoshard.schema.extra import (
+    Patch,
+    apply_patch,
+    encode_patches,
+    from_rle_cell,
+    make_patch,
+    merged,
+    parse_patches,
+    rle_form,
+)
+from cocoshard.schema.fields import (
+    FLOAT,
+    INT,
+    NOTES,
+    Field,
+    Float,
+    RecordReader,
+    extra_field,
+    id_field,
+    misfit,
+    to_floats,
+)
+from cocoshard.schema.images import RowImage, derived_id
+from cocoshard.schema.matching import Objects, Part, match_objects
+
+_BOX = Field(
+    Annotated[list[Float], msgspec.Meta(min_length=4, max_length=4)],
+    lambda value: (
+        box if len(box := to_floats(value) or masks.flatten_numbers(value) or ()) == 4 else None
+    ),
+)
+_MASK_FIELDS = {
+    "empty": masks.ALWAYS_EMPTY,
+    "polygons": masks.POLYGONS,
+    "rle": masks.POLYGONS_OR_RLE,
+}
+_NOT_IN_RECORDS = ("category", "rle", "extra")
+_BLANKS = {"keypoints": [], "num_keypoints": 0}
+# Tools that round coordinates overshoot the edge by up to a pixel.
+_EDGE_TOLERANCE = 1.0
+
+
+@lru_cache(maxsize=8)
+def object_reader(schema: ObjectSchema) -> RecordReader:
+    fields = {"id": id_field(schema.id), "category_id": id_field(schema.category_id)}
+    fields |= {"bbox": _BOX, "area": FLOAT, "iscrowd": INT}
+    if schema.image_id is not None:
+        fields["image_id"] = id_field(schema.image_id)
+    if schema.masks != "none":
+        fields["segmentation"] = _MASK_FIELDS[schema.masks]
+    if schema.keypoints:
+        fields |= keypoints.FIELDS
+    return RecordReader(fields | {field.name: extra_field(field.type) for field in schema.extras})
+
+
+def to_column(
+    schema: ObjectSchema,
+    kind: Kind,
+    parts: Sequence[Part],
+    images: Sequence[RowImage],
+    labels: Mapping[str, int],
+    report: Report,
+) -> pa.StructArray:
+    found = match_objects(parts)
+    rows, types = indices(found.rows), schema.item_types()
+    blanks = {name: _BLANKS.get(name) for name in types if name not in _NOT_IN_RECORDS}
+    # Most objects are simply their record, and go from record to column without Python code.
+    columns = {name: _values(found.records, name, blank) for name, blank in blanks.items()}
+    columns |= {"rle": [None] * len(rows), "extra": [None] * len(rows)}
+    places = _places_in_row(rows)
+    for index in _unusual(schema, kind, found, columns):
+        sources = [(found.files[index], found.records[index]), *found.repeats.get(index, ())]
+        image = images[found.rows[index]]
+        cell, columns["extra"][index] = _settle(schema, kind, sources, image, places[index], report)
+        cell["segmentation"], columns["rle"][index] = masks.to_cells(cell.get("segmentation"))
+        for name, blank in blanks.items():
+            columns[name][index] = cell.get(name, blank)
+    pairs = zip(found.files, columns["category_id"], strict=True)
+    columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
+    arrays = {name: pa.array(columns[name], item_type) for name, item_type in types.items()}
+    _check(arrays, columns["id"], found.files, rows, images, report)
+    if (rows[1:] < rows[:-1]).any():
+        order = pa.array(np.argsort(rows, kind="stable"))
+        arrays = {name: array.take(order) for name, array in arrays.items()}
+    offsets = offsets_of(np.bincount(rows, minlength=len(images)).tolist())
+    lists = [pa.ListArray.from_arrays(offsets, array) for array in arrays.values()]
+    return pa.StructArray.from_arrays(lists, list(arrays))
+
+
+def _values(records: list[Record], key: str | None, blank: Any = None) -> list[Any]:
+    return list(map(dict.get, records, repeat(key), repeat(blank)))
+
+
+def _places_in_row(rows: Indices) -> list[int]:
+    order = np.argsort(rows, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    return list(places.tolist())
+
+
+def _unusual(
+    schema: ObjectSchema, kind: Kind, found: Objects, columns: dict[str, list[Any]]
+) -> list[int]:
+    """The objects that need something derived, or an `extra`."""
+    records = found.records
+    tests = [_values(records, NOTES)]
+    for name in ("id", "bbox", "area", "iscrowd"):
+        if None in columns[name]:
+            tests.append([value is None for value in columns[name]])
+    if schema.masks != "none":
+        tests.append([type(mask) is not list for mask in _values(records, "segmentation")])
+    if "keypoints" in columns:
+        tests.append([not keypoints.is_implied(record) for record in records])
+    if any(kind not in file.usual_for for file in set(found.files)):
+        tests.append([kind not in file.usual_for for file in found.files])
+    return sorted(set(found.repeats).union(*(compress(count(), test) for test in tests)))
+
+
+def _settle(
+    schema: ObjectSchema,
+    kind: Kind,
+    sources: list[tuple[SourceFile, Record]],
+    image: RowImage,
+    place: int,
+    report: Report,
+) -> tuple[Record, str | None]:
+    """The record that the columns will imply, and the `extra` that leads back to the sources."""
+    file = sources[0][0]
+    cell = merged(record for _, record in sources)
+    _derive(schema, cell, image, place)
+    patches = {source.role: make_patch(cell, record) for source, record in sources}
+    mask = cell.get("segmentation")
+    if type(mask) is dict:
+        for patch in patches.values():
+            patch.update(rle_form(mask, image.height, image.width))
+        fault = _rle_fault(mask, image.height, image.width)
+    else:
+        unread = not mask and misfit(sources[0][1], "segmentation")
+        fault = "has a segmentation that is neither polygons nor RLE" if unread else None
+    if fault:
+        report(
+            image.problem(Code.DOUBTFUL_MASK, f"annotation {cell['id']} {fault}", file, cell["id"])
+        )
+    return cell, encode_patches(patches, file.usual_roles(kind))
+
+
+def _derive(schema: ObjectSchema, cell: Record, image: RowImage, place: int) -> None:
+    """Add what trainers need and the source lacks."""
+    if "id" not in cell:
+        number = derived_id(image.id, place)
+        cell["id"] = number if schema.id == pa.int64() else str(number)
+    if schema.image_id is not None:
+        cell["image_id"] = image.id
+    if schema.masks != "none":
+        cell.setdefault("segmentation", [])
+    keypoints.settle(cell)
+    cell.setdefault("iscrowd", 0)
+    if "bbox" not in cell or "area" not in cell:
+        box, area = masks.box_and_area(cell.get("segmentation")) or (None, None)
+        box = cell.setdefault(
+            "bbox", box or keypoints.box_of(cell.get("keypoints", [])) or [0.0] * 4
+        )
+        cell.setdefault("area", area or box[2] * box[3])
+
+
+def _check(
+    arrays: dict[str, pa.Array],
+    ids: list[Any],
+    files: list[SourceFile],
+    rows: Indices,
+    images: Sequence[RowImage],
+    report: Report,
+) -> None:
+    widths, heights = (
+        indices(i.width for i in images)[rows],
+        indices(i.height for i in images)[rows],
+    )
+    doubts = {Code.DOUBTFUL_BOX: _doubtful_boxes(arrays["bbox"], widths, heights)}
+    if "segmentation" in arrays:
+        doubts[Code.DOUBTFUL_MASK] = _doubtful_polygons(arrays["segmentation"])
+    for code, faults in doubts.items():
+        for index, fault in faults:
+            object_id = ids[index]
+            message = f"annotation {object_id} {fault}"
+            report(images[rows[index]].problem(code, message, files[index], object_id))
+
+
+def each_object(column: Record) -> Iterator[Record]:
+    """One row's struct of lists as a dict for each object, without its null values."""
+    for values in zip(*column.values(), strict=True):
+        yield {k: v for k, v in zip(column, values, strict=True) if v is not None}
+
+
+def from_column(
+    column: Record, shared: Record, size: tuple[int, int], usual_roles: Sequence[str]
+) -> Iterator[tuple[str, Patch, Record]]:
+    """One row's source records, each with its file's role and its patch.
+
+    `shared` holds the keys that every record has and no column does; `size` is height and width.
+    """
+    usual = parse_patches(None, usual_roles)
+    for cell in each_object(column):
+        del cell["category"]
+        extra, counts = cell.pop("extra", None), cell.pop("rle", None)
+        if "keypoints" in cell:
+            keypoints.settle(cell)
+        cell.update(shared)
+        for role, patch in (usual if extra is None else parse_patches(extra)).items():
+            implied = cell
+            if counts is not None:
+                implied = {**cell, "segmentation": from_rle_cell(counts, patch, *size)}
+            yield role, patch, apply_patch(implied, patch)
+
+
+def _doubtful_boxes(
+    boxes: pa.Array, widths: Indices, heights: Indices
+) -> Iterator[tuple[int, str]]:
+    x, y, width, height = boxes.flatten().to_numpy().reshape(-1, 4).T
+    with np.errstate(all="ignore"):
+        has_size = (width > 0) & (height > 0)
+        overshoot = np.maximum.reduce([-x, -y, x + width - widths, y + height - heights])
+        doubtful = ~(has_size & (overshoot <= _EDGE_TOLERANCE))
+    for index in np.flatnonzero(doubtful).tolist():
+        fault = f"goes past the edge of its {widths[index]} x {heights[index]} image"
+        box = boxes[index].as_py()
+        yield index, f"has the box {box}, which {fault if has_size[index] else 'has no size'}"
+
+
+def _doubtful_polygons(masks: pa.Array) -> Iterator[tuple[int, str]]:
+    lengths = np.diff(masks.values.offsets.to_numpy())
+    odd = np.flatnonzero((lengths < 6) | (lengths % 2 == 1))
+    owners = np.searchsorted(masks.offsets.to_numpy(), odd, side="right") - 1
+    for owner, length in dict(zip(owners.tolist(), lengths[odd].tolist(), strict=True)).items():
+        yield owner, f"has a polygon of {length} numbers, which outlines nothing"
+
+
+def _rle_fault(mask: Record, height: int, width: int) -> str | None:
+    if mask["size"] != [height, width]:
+        return f"has a mask of size {mask['size']} on an image of size {[height, width]}"
+    counts = mask["counts"]
+    total: int | None
+    if type(counts) is list:
+        total = sum(counts)
+    else:
+        total = None if (runs := rle.decompress(counts)) is None else runs.sum()
+    return None if total == height * width else "has RLE counts that do not add up to its size"

@@ -1,0 +1,72 @@
+"""From a path or URL, with its storage options, to its store."""
+
+import os
+import re
+from typing import Any
+
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.storage.local import LocalStore
+from cocoshard.storage.remote import HubFolder, RemoteStore
+from cocoshard.storage.s3 import S3Store
+from cocoshard.storage.store import Store
+
+
+def protocol_of(location: PathLike) -> str:
+    match = re.match(r"([a-zA-Z][\w+.:-]+?)://", os.fspath(location))
+    return match[1].lower() if match and match[1] not in ("file", "local") else "file"
+
+
+def is_hub_url(location: PathLike) -> bool:
+    return protocol_of(location) == "hf" and not os.fspath(location).startswith("hf://buckets/")
+
+
+def open_store(location: PathLike, storage_options: StorageOptions = None) -> Store:
+    url = os.fspath(location)
+    protocol = protocol_of(url)
+    if protocol == "file":
+        return LocalStore(re.sub(r"^(file|local)://", "", url))
+    # The Hub's options have a key of their own, so that they can travel with another store's.
+    options = {key: value for key, value in (storage_options or {}).items() if key != "hf"}
+    if protocol == "hf":
+        options |= (storage_options or {}).get("hf") or {}
+    kind = S3Store if protocol in ("s3", "s3a") else HubFolder if is_hub_url(url) else RemoteStore
+    return kind(url, options)
+
+
+def open_parent(location: PathLike, storage_options: StorageOptions = None) -> tuple[Store, str]:
+    """The store of the folder that holds a file, and the file's name in it."""
+    url = os.fspath(location)
+    if protocol_of(url) == "file":
+        folder, name = os.path.split(open_store(url).url)
+        return LocalStore(folder), name
+    folder, _, name = url.rstrip("/").rpartition("/")
+    return open_store(folder + "/" * folder.endswith(":/"), storage_options), name
+
+
+class _SharedSession:
+    """An `AioSession` cannot be copied, so every copy of this is the same one."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._session, name)
+
+    def __deepcopy__(self, _memo: object) -> "_SharedSession":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a session cannot be sent to another process")
+
+    def __repr__(self) -> str:  # fsspec finds a client to reuse by its options' text.
+        return repr(self._session)
+
+
+def copyable(options: StorageOptions) -> dict[str, Any]:
+    """Options that survive `datasets`, which deep-copies them and adds a key that s3fs refuses."""
+    copy = dict(options or {})
+    if copy.get("session") is not None and not isinstance(copy["session"], _SharedSession):
+        copy["session"] = _SharedSession(copy["session"])
+    return copy

@@ -1,0 +1,333 @@
+"""A reader gets the old data, the new data or an error, wherever a build stops."""
+
+import itertools
+import json
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cocoshard
+from cocoshard.base.errors import StorageError
+from cocoshard.storage.local import LocalStore
+from cocoshard.storage.s3 import S3Store
+from support.proxy import flaky_proxy
+from support.readers import command, run
+from support.s3 import IS_MINIO
+from support.sources import edit_json, picture, snapshot
+from support.versions import SHARD_SIZE, assert_finished, assert_no_mixture, by_split, write_version
+
+OPTIONS = {"format": "both", "max_shard_size": SHARD_SIZE}
+FLAGS = ["--format", "both", "--max-shard-size", SHARD_SIZE]
+WRITES = ("write", "create", "put", "move", "delete", "delete_folder")
+READS = ("walk", "stat", "read", "open", "workspace")
+
+
+class Place:
+    """An output on disk or in a bucket, with two versions of its source and their clean rows."""
+
+    def __init__(self, tmp_path, bucket, count=4):
+        self.tmp_path, self.bucket = tmp_path, bucket
+        self.url = bucket.url("out") if bucket else str(tmp_path / "out")
+        self.storage = {"storage_options": bucket.options} if bucket else {}
+        self.flags = [*FLAGS, *(bucket.flags if bucket else ())]
+        self.sources = [write_version(tmp_path / f"v{v}", v, count) for v in (0, 1)]
+        for version, source in enumerate(self.sources):
+            cocoshard.build(source, tmp_path / f"clean{version}")
+        self.rows = [by_split(tmp_path / f"clean{version}") for version in (0, 1)]
+
+    def build(self, version, **options):
+        return cocoshard.build(self.sources[version], self.url, **OPTIONS | self.storage | options)
+
+    def clear(self):
+        if self.bucket and self.bucket.fs.exists(self.url):
+            self.bucket.fs.rm(self.url, recursive=True)
+        shutil.rmtree(self.tmp_path / "out", ignore_errors=True)
+
+    def folder(self):
+        """A bucket is copied, since `load_from_disk` keeps its first download for the process."""
+        if self.bucket:
+            shutil.rmtree(self.tmp_path / "out", ignore_errors=True)
+            if self.bucket.fs.exists(self.url):
+                self.bucket.download("out", self.tmp_path / "out")
+        return self.tmp_path / "out"
+
+    def has(self, path):
+        if self.bucket:
+            return self.bucket.fs.exists(f"{self.url}/{path}")
+        return (self.tmp_path / "out" / path).exists()
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.s3)])
+def where(request):
+    return request.getfixturevalue("bucket") if request.param == "s3" else None
+
+
+def fail_from(patch, place, k):
+    """The output's k-th operation and all later ones fail. Returns the operations' names."""
+    kind, names, lock = S3Store if place.bucket else LocalStore, [], threading.Lock()
+
+    def failing(name, real):
+        def operation(store, *arguments, **keywords):
+            with lock:
+                names.extend([name] * (store.url == place.url))
+                if store.url == place.url and len(names) >= k:
+                    raise StorageError("the store is gone")
+            return real(store, *arguments, **keywords)
+
+        return operation
+
+    for name in WRITES + READS + ("sizes", "subfolders") * bool(place.bucket):
+        patch.setattr(kind, name, failing(name, getattr(kind, name)))
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["first build", "rebuild", "write_state"])
+def test_a_store_that_fails_at_any_operation(tmp_path, where, change, record_property):
+    if where and not IS_MINIO:
+        pytest.skip("takes minutes on moto; .ci/run does it on MinIO")
+    place, judged = Place(tmp_path, where), set()
+    old, new = place.rows
+    act = {"write_state": lambda: cocoshard.write_state(place.url, **place.storage)}.get(
+        change, lambda: place.build(1, workers=1)
+    )
+
+    def is_new_state():
+        files = snapshot(place.folder()).items()
+        state = frozenset(item for item in files if "/manifests/" not in item[0])
+        return state not in judged and not judged.add(state)
+
+    for k in itertools.count(1):
+        place.clear()
+        if change != "first build":
+            place.build(0) if change == "rebuild" else place.build(1, format="parquet")
+        with pytest.MonkeyPatch.context() as patch:
+            operations = fail_from(patch, place, k)
+            try:
+                act()
+            except cocoshard.CocoshardError:
+                pass
+            else:
+                assert len(operations) < k, "a failure was swallowed"
+                break
+        if is_new_state():
+            assert_no_mixture(tmp_path / "out", new, *[old] * (change == "rebuild"))
+        act()
+        if is_new_state():
+            assert_finished(tmp_path / "out", new)
+    assert k > 30
+    record_property("stopping points", k - 1)
+
+
+def start_build(place, version, until):
+    process = subprocess.Popen(
+        command("build", place.sources[version], place.url, *place.flags),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        # A shell starts its background jobs with Ctrl-C ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while process.poll() is None and not place.has(until):
+        time.sleep(0.001)
+    return process
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_build_that_is_killed(tmp_path, where, sent, status):
+    place, rng = Place(tmp_path, where, count=16), random.Random(0)
+    wanted = 20 if sent == signal.SIGKILL and (IS_MINIO or not where) else 3
+    kills, window = 0, [0.15, 0.3 if where else 0.01]
+    for generation in range(1, 200):
+        version, phase = (generation - 1) % 2, rng.randrange(2)
+        # Publishing is brief, so half of the kills are timed from the commit.
+        signs = (f".cocoshard/staging/{generation}", f".cocoshard/manifests/{generation:08d}.json")
+        with start_build(place, version, signs[phase]) as process:
+            time.sleep(rng.uniform(0, window[phase]))
+            process.send_signal(sent)
+            errors = process.stderr.read()
+        is_late = not place.has(signs[0]) and place.has(signs[1])
+        if is_late:
+            window[phase] /= 2
+        else:
+            assert (process.returncode, b"Traceback" in errors) == (status, False)
+            kills += 1
+        assert_no_mixture(place.folder(), *place.rows[:generation])
+        place.build(version)
+        assert_finished(place.folder(), place.rows[version])
+        if kills == wanted:
+            break
+    assert kills == wanted
+
+
+def before(patch, operation, action, when=lambda path: True):
+    """Act once, just before a folder's store does something to a path."""
+    real = getattr(LocalStore, operation)
+
+    def preceded(store, path, *more):
+        if when(path):
+            patch.undo()
+            action()
+        return real(store, path, *more)
+
+    patch.setattr(LocalStore, operation, preceded)
+
+
+def test_a_resumed_build_reuses_every_finished_shard(tmp_path, monkeypatch):
+    place, begun = Place(tmp_path, None), itertools.count(1)
+    real = LocalStore.workspace
+
+    def dying(*arguments):
+        if next(begun) > 4:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LocalStore, "workspace", dying)
+        place.build(0, workers=1)
+    result = place.build(0)
+    assert (result.shards_reused, result.shards_written) == (4, 2)
+    assert_finished(place.folder(), place.rows[0])
+
+
+def test_a_full_disk_leaves_the_old_data(tmp_path):
+    place = Place(tmp_path, None)
+    place.build(0)
+    done = run(
+        *("build", place.sources[1], place.url),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)),
+    )
+    assert (done.returncode, "disk is full" in done.stderr) == (1, True)
+    assert_finished(place.folder(), place.rows[0])
+    place.build(1)
+    assert_finished(place.folder(), place.rows[1])
+
+
+@pytest.mark.slow
+def test_dropped_connections_and_503s_are_ridden_out(tmp_path, bucket):
+    place = Place(tmp_path, bucket, count=8)
+    sources = [bucket.upload(source, source.name) for source in place.sources]
+    with flaky_proxy(bucket.endpoint, rate=0.06) as (endpoint, counts):
+        for version, source in enumerate(sources):
+            cocoshard.build(
+                source, place.url, **OPTIONS, storage_options={"endpoint_url": endpoint}
+            )
+            assert_finished(place.folder(), place.rows[version])
+    assert min(counts["drop"], counts["busy"], counts["lose reply"]) > 0
+
+
+def test_of_two_builds_at_once_one_wins(tmp_path, where, monkeypatch):
+    place, barrier = Place(tmp_path, where), threading.Barrier(2, timeout=60)
+    kind = S3Store if where else LocalStore
+    real = kind.create
+    monkeypatch.setattr(kind, "create", lambda *given: (barrier.wait(), real(*given))[1])
+    with ThreadPoolExecutor() as pool:
+        errors = [future.exception() for future in [pool.submit(place.build, v) for v in (0, 1)]]
+    winner = errors.index(None)
+    assert "Conflict: another build" in str(errors[1 - winner])
+    assert_finished(place.folder(), place.rows[winner])
+
+
+def test_a_build_that_is_overtaken_while_it_writes_gets_a_conflict(tmp_path, monkeypatch):
+    place = Place(tmp_path, None)
+    before(monkeypatch, "read_unchanged", lambda: place.build(1))
+    with pytest.raises(cocoshard.CocoshardError, match="Conflict"):
+        place.build(0, workers=1)
+    assert_finished(place.folder(), place.rows[1])
+
+
+@pytest.mark.parametrize(
+    ("operation", "path"),
+    [
+        ("write", "unfinished"),
+        ("move", ""),
+        ("read", "state.json"),
+        ("write", "README.md"),
+        ("subfolders", "staging"),
+    ],
+)
+def test_a_slow_publisher_does_not_undo_a_newer_commit(tmp_path, monkeypatch, operation, path):
+    place = Place(tmp_path, None)
+    before(monkeypatch, operation, lambda: place.build(1), lambda touched: path in touched)
+    place.build(0)
+    assert_finished(place.folder(), place.rows[1])
+
+
+@pytest.mark.parametrize(
+    "upset",
+    [
+        lambda source: (source / "val/1003.jpg").unlink(),
+        lambda source: (source / "val/1003.jpg").write_bytes(picture(7)),
+        lambda source: (source / "val/_annotations.coco.json").write_text("{}"),
+        lambda source: edit_json(
+            source / "val/_annotations.coco.json", lambda d: d["images"].reverse()
+        ),
+        lambda source: edit_json(
+            source / "train/_annotations.coco.json", lambda d: d.update(info=1)
+        ),
+        shutil.rmtree,
+    ],
+)
+def test_a_source_that_changes_during_a_build_is_an_error(tmp_path, monkeypatch, upset):
+    place = Place(tmp_path, None)
+    place.build(0)
+    before(monkeypatch, "read_unchanged", lambda: upset(place.sources[1]))
+    with pytest.raises(cocoshard.CocoshardError, match="changed or vanished"):
+        place.build(1, workers=1)
+    assert by_split(place.folder()) == place.rows[0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda text: text.replace('"format_version":1', '"format_version":2'),
+            "Upgrade cocoshard",
+        ),
+        (lambda text: text[:200], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: json.dumps({**json.loads(text), "shards": []}), "damaged"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_changes_nothing(tmp_path, out, damage, message):
+    place = Place(tmp_path, None)
+    place.build(0)
+    manifest = out / ".cocoshard/manifests/00000001.json"
+    manifest.write_text(damage(manifest.read_text()))
+    before = snapshot(out)
+    for act in (
+        lambda: place.build(1),
+        lambda: cocoshard.write_state(out),
+        lambda: cocoshard.verify(out),
+    ):
+        with pytest.raises(cocoshard.CocoshardError, match=message):
+            act()
+    assert snapshot(out) == before
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "data/train-00001*",
+        "test/*.arrow",
+        "train/state.json",
+        "README.md",
+        ".cocoshard/problems*",
+        ".cocoshard/contact*",
+    ],
+)
+def test_a_rebuild_restores_a_lost_file(tmp_path, out, lost):
+    place = Place(tmp_path, None)
+    place.build(0)
+    next(out.glob(lost)).unlink()
+    assert not cocoshard.verify(out)
+    assert place.build(0).shards_written <= 1
+    assert cocoshard.verify(out, against=place.sources[0])
+    assert_finished(out, place.rows[0])

@@ -1,0 +1,80 @@
+"""A real Dask scheduler and two worker processes, on loopback."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import fsspec
+import pytest
+from aiobotocore.session import AioSession
+from distributed import Client
+
+import cocoshard
+from cocoshard.storage.s3 import S3Store
+from support.readers import parquet_rows, run
+from support.s3 import free_port, wait_for_port
+from support.versions import SHARD_SIZE, by_split, write_version
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    port, folder = free_port(), tmp_path_factory.mktemp("dask")
+    address = f"tcp://127.0.0.1:{port}"
+    with ExitStack() as stack:
+
+        def start(*words):
+            command = [sys.executable, "-m", "dask", *words, "--host", "127.0.0.1"]
+            command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+            process = stack.enter_context(
+                subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
+            )
+            stack.callback(process.kill)
+            return process
+
+        wait_for_port(port, start("scheduler", "--port", str(port)))
+        workers = [start("worker", address, "--no-nanny", "--nthreads", "1") for _ in range(2)]
+        client = stack.enter_context(Client(address, set_as_default=False))
+        client.wait_for_workers(2, timeout=120)
+        yield client, workers
+
+
+def test_the_command_builds_on_a_cluster(cluster, shared_sample, shared_dataset, out):
+    done = run("build", shared_sample, out, "--scheduler", cluster[0].scheduler.address)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert parquet_rows(out) == parquet_rows(shared_dataset)
+
+
+def test_what_workers_cannot_reach_is_refused_before_any_work(cluster, shared_sample, bucket, out):
+    fsspec.filesystem("memory").put(str(shared_sample), "memory://here", recursive=True)
+    for source, output in (("memory://here", out), (shared_sample, "memory://there")):
+        with pytest.raises(cocoshard.CocoshardError, match="worker .* cannot see memory://"):
+            cocoshard.build(source, output, scheduler=cluster[0])
+    options = {"session": AioSession(), **bucket.options}
+    with pytest.raises(cocoshard.CocoshardError, match="in place of a session"):
+        cocoshard.build(
+            shared_sample, bucket.url("out"), scheduler=cluster[0], storage_options=options
+        )
+    assert not list(out.rglob("*.*/*/*/*"))
+
+
+def test_s3_to_s3_with_a_worker_killed_halfway(cluster, bucket, tmp_path, monkeypatch):
+    client, workers = cluster
+    source = write_version(tmp_path / "s", 0, count=24)
+    local = cocoshard.build(source, tmp_path / "local", max_shard_size=SHARD_SIZE)
+    monkeypatch.setattr(S3Store, "read_unchanged", None)  # The client must read no image.
+    options = {"scheduler": client, "storage_options": bucket.options, "max_shard_size": SHARD_SIZE}
+    staging = bucket.url("out/.cocoshard/staging/1")
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(
+            cocoshard.build, bucket.upload(source, "s"), bucket.url("out"), **options
+        )
+        while not building.done() and len(bucket.fs.find(staging)) < local.shards_written * 2 // 3:
+            time.sleep(0.01)
+        workers[0].kill()
+        assert not bucket.fs.exists(bucket.url("out/.cocoshard/manifests"))
+        assert building.result().shards_written == local.shards_written
+    assert by_split(bucket.download("out", tmp_path / "out")) == by_split(tmp_path / "local")
