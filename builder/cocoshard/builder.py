@@ -6,6 +6,7 @@
 import functools
 import inspect
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import datasets
@@ -24,9 +25,10 @@ from cocoshard.base.options import (
     takes_options,
     worker_count,
 )
+from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset.opening import open_dataset
-from cocoshard.dataset.stock import load_built
+from cocoshard.dataset.stock import cache_fault, load_built
 from cocoshard.pipeline.building import BuildSettings
 from cocoshard.pipeline.examples import LiveSource, Piece, examples, own_errors
 
@@ -71,6 +73,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         *,
         data_dir: PathLike | None = None,
         strict: bool = False,
+        allow_loss: bool = False,
         storage_options: StorageOptions = None,
         **builder_options: Unpack[_BuilderKeywords],
     ) -> None:
@@ -81,7 +84,10 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         splitting = SplitOptions.parse(builder_options)
         self._source = LiveSource(data_dir, options, splitting, strict, storage_options)
         ours = declared_options(RowKeywords)
-        self._builder_options = {k: v for k, v in builder_options.items() if k not in ours}
+        self._builder_options: dict[str, Any] = {
+            k: v for k, v in builder_options.items() if k not in ours
+        }
+        self._allow_loss = allow_loss
         self._built: tuple[PathLike, StorageOptions] | None = None
         self._start()
 
@@ -91,7 +97,11 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         version = [self._source.fingerprint, datasets.__version__]
         own = {"dataset_name": "cocoshard", "hash": digest(version)}
         defaults = {"writer_batch_size": self._source.rows_per_batch()}
-        super().__init__(**defaults | self._builder_options | own)
+        self._cache_fault = cache_fault(self._builder_options.get("cache_dir"))
+        # The parent makes its folder at once, though streaming and `output_dir` need none.
+        with TempFolder() if self._cache_fault else nullcontext() as spare:
+            own |= {"cache_dir": spare} if spare else {}
+            super().__init__(**defaults | self._builder_options | own)
         self._started_with = self._source.fingerprint
 
     def _follow_source(self) -> None:
@@ -127,6 +137,8 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         output, self._built = given.get("output_dir"), None
         if output is None:
             self._follow_source()
+            if self._cache_fault:
+                raise self._cache_fault
             if not self._source.is_local():
                 # Forked workers hang on a remote client, and its reads are concurrent anyway.
                 given["num_proc"] = None
@@ -138,7 +150,9 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         require_choice("file_format", form, ("arrow", "parquet"))
         storage = given.get("storage_options") or self._source.storage
         limit = None if size is None else parse_size(size)
-        settings = BuildSettings((form,), worker_count(given.get("num_proc")), limit)
+        settings = BuildSettings(
+            (form,), worker_count(given.get("num_proc")), limit, allow_loss=self._allow_loss
+        )
         manifest = self._source.build(output, storage, settings)
         self.info.features = datasets.Features.from_dict(manifest.features)
         self.info.splits = datasets.SplitDict()

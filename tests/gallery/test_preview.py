@@ -75,10 +75,10 @@ def long_source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def heavy_source(long_source, tmp_path_factory):
-    """The same, with pictures of 2 MB: about nine to a row group."""
+    """The same, with pictures of 2 MB: about eight to a row group."""
     source = shutil.copytree(long_source, tmp_path_factory.mktemp("heavy") / "source")
     for path in source.glob("images/*"):
-        os.truncate(path, 2_000_000)
+        os.truncate(path, 2_200_000)
     return source
 
 

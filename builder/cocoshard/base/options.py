@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import (
     Annotated,
     Any,
@@ -32,6 +32,7 @@ SplitPaths: TypeAlias = (
     PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]] | None
 )
 Exif: TypeAlias = Literal["auto", "stored", "displayed"]
+BoxFormat: TypeAlias = Literal["xywh", "xyxy", "cxcywh", "xywhn", "xyxyn", "cxcywhn"]
 Ratios: TypeAlias = str | Mapping[str, float] | None
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,6 +69,15 @@ class SourceKeywords(TypedDict, total=False):
             "Which way up turned photographs were labelled. By default their sizes tell.",
             default="auto",
         ),
+    ]
+    bbox_format: Annotated[
+        BoxFormat | None,
+        Option(
+            "How the source writes boxes; n is for shares of the image's size. By default xywh."
+        ),
+    ]
+    metadata_encoding: Annotated[
+        str | None, Option("The table's encoding if it is not Unicode, such as gbk.", "NAME")
     ]
 
 
@@ -145,6 +155,8 @@ class SourceOptions:
     metadata_key: str | None = None
     only_listed: bool = False
     exif: Exif = "auto"
+    bbox_format: BoxFormat | None = None
+    metadata_encoding: str | None = None
 
     @classmethod
     def parse(cls, keywords: SourceKeywords) -> "SourceOptions":
@@ -153,6 +165,13 @@ class SourceOptions:
             given[name] = _split_paths(given[name])
         if given["metadata"] is not None:
             given["metadata"] = os.fspath(given["metadata"])
+        try:
+            b"text".decode(given["metadata_encoding"] or "utf-8", "ignore")
+        except (LookupError, UnicodeError):
+            raise UsageError(
+                f"--metadata-encoding: {given['metadata_encoding']!r} is not an encoding. Give one "
+                "such as gbk, shift_jis, cp949, cp1250 or cp1251."
+            ) from None
         return cls(**given)
 
 
@@ -162,6 +181,8 @@ class SplitOptions:
     group_by: str | None = None
     column: str | None = None
     seed: int = 0
+    # Without it, `seed` is only the default, and a dataset keeps its own.
+    has_seed: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
     def parse(cls, keywords: SplitKeywords) -> "SplitOptions":
@@ -170,7 +191,10 @@ class SplitOptions:
             raise UsageError("Give either --split-column or --split-ratios, not both.")
         if group_by is not None and not ratios:
             raise UsageError("--group-by needs --split-ratios, such as train=0.8,test=0.2.")
-        return cls(_shares(ratios), group_by, None, seed) if ratios else cls(column=column)
+        if column is not None:
+            return cls(column=column)
+        has_seed = keywords.get("seed") is not None
+        return cls(_shares(ratios) if ratios else (), group_by, None, seed or 0, has_seed)
 
     def __bool__(self) -> bool:
         return bool(self.ratios) or self.column is not None

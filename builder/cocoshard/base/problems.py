@@ -1,12 +1,12 @@
-"""Records that were left out or doubted, under stable codes."""
+"""Problems, which are records that were left out or doubted; and notes, which are only advice."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.text import counted
+from cocoshard.base.text import counted, listed, shown
 
 
 class Code(str, Enum):
@@ -34,6 +34,10 @@ class Code(str, Enum):
     GROUP_IN_TWO_SPLITS = "group-in-two-splits"
     CLASS_MISSING_FROM_SPLIT = "class-missing-from-split"
     IMAGE_IN_TWO_SPLITS = "image-in-two-splits"
+    UNREADABLE_PATH = "unreadable-path"
+    CONFLICTING_ANNOTATION = "conflicting-annotation"
+    DOUBTFUL_BOX_FORMAT = "doubtful-box-format"
+    DOUBTFUL_KEYPOINTS = "doubtful-keypoints"
 
 
 LEAVES_IMAGE_OUT = frozenset(
@@ -79,6 +83,12 @@ class Problem:
 
 
 Report = Callable[[Problem], None]
+# Takes a note: a sentence or two that fail nothing. It names files as the source does.
+Note = Callable[[str], None]
+
+
+def ignore_note(_note: str) -> None:
+    """A `Note` for a second look at something, and for commands that have no notes."""
 
 
 def count_by_code(problems: Iterable[Problem]) -> dict[str, int]:
@@ -102,7 +112,19 @@ def summarize(problems: Iterable[Problem], examples: int = 3) -> str:
     lines = []
     for code, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         lines.append(f"{code}: {len(group):,}")
+        if code == Code.CLASS_MISSING_FROM_SPLIT:
+            lines += _line_for_each_split(group)
+            continue
         lines += [f"  {problem}" for problem in group[:examples]]
         if len(group) > examples:
             lines.append(f"  ... and {len(group) - examples:,} more")
     return "\n".join(lines)
+
+
+def _line_for_each_split(missing_classes: Iterable[Problem]) -> Iterator[str]:
+    by_split: dict[str | None, list[Problem]] = {}
+    for problem in missing_classes:
+        by_split.setdefault(problem.split, []).append(problem)
+    for first, *rest in by_split.values():
+        names = listed((shown(problem.id) for problem in (first, *rest)), 4)
+        yield f"  {first.message.replace(shown(first.id), names, 1)}"

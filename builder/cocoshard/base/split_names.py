@@ -1,6 +1,9 @@
 """What a name says about a split."""
 
 import re
+from collections.abc import Sequence
+
+from cocoshard.base.text import words_of
 
 STANDARD = ("train", "validation", "test")
 _MEANINGS = {
@@ -25,12 +28,29 @@ def exact_meaning(name: str) -> str | None:
     return _MEANINGS.get(match[1]) if match else None
 
 
-def mentioned_split(name: str) -> str | None:
-    """The split that any word of a name means, the last such word counting."""
+def mentioned_splits(name: str) -> list[str]:
+    """The split that each word of a name means, where it means one."""
     if re.search(r"test[-_]dev", name.lower()):
-        return "test_dev"
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return next(filter(None, map(exact_meaning, reversed(words))), None)
+        return ["test_dev"]
+    return list(filter(None, map(exact_meaning, words_of(name))))
+
+
+def mentioned_split(name: str) -> str | None:
+    """Of several, the last counts."""
+    return next(reversed(mentioned_splits(name)), None)
+
+
+def folder_split(folders: Sequence[str]) -> str | None:
+    """The split of the innermost folder that is named as one."""
+    return next(filter(None, map(exact_meaning, reversed(folders))), None)
+
+
+def is_part_of(split: str, folder: str) -> bool:
+    """Whether a folder named as a split holds this one, as `test2017` does `test_dev`."""
+    meaning = exact_meaning(folder)
+    if split in STANDARD:
+        return meaning == split or (split == "validation" and "trainval" in folder.lower())
+    return bool(meaning and meaning.removesuffix("idation") in split.lower())
 
 
 def split_name(name: str) -> str:

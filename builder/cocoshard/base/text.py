@@ -1,6 +1,7 @@
 """Users' text and sizes, made fit for messages and for UTF-8."""
 
 import re
+import shlex
 from collections.abc import Iterable
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -38,3 +39,14 @@ def human_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
+
+
+def flag(name: str, value: str) -> str:
+    """An option to paste into a shell, whatever a file is called."""
+    return f"{name} {shlex.quote(f'./{value}' if value.startswith('-') else value)}"
+
+
+def words_of(name: str) -> list[str]:
+    """Of a name such as `myCats_val2017`, in lower case. A run of digits is a word."""
+    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_A-Za-z]+", name)
+    return [word.lower() for word in found]

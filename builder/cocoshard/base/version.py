@@ -1,3 +1,3 @@
 """The package's version, which `setup.cfg` reads."""
 
-VERSION = "1.0.0"
+VERSION = "1.1.0"

@@ -1,6 +1,7 @@
 """The `cocoshard` program: its commands, and how errors become exit statuses."""
 
-import logging
+import io
+import signal
 import sys
 from typing import Any
 
@@ -23,6 +24,12 @@ class _Program(click.Group):
         except CocoshardError as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "start new thread" not in str(error):
+                raise
+            advice = "Give it more, use fewer --workers, or shrink the largest images."
+            click.echo(f"Error: cocoshard ran out of memory. {advice}", err=True)
+            ctx.exit(1)
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Run the same command again to go on.", err=True)
             ctx.exit(130)
@@ -46,10 +53,10 @@ def program() -> None:
 
 def main() -> None:
     prepare_process()
-    if "--quiet" not in sys.argv:
-        hints = logging.getLogger("cocoshard")
-        hints.setLevel(logging.INFO)
-        hints.addHandler(logging.StreamHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows is not UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # As after Ctrl-C, so that temporary files are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Dask and the Hub's client may want pandas.
     is_plain = not any("--scheduler" in word or "hf://" in word for word in sys.argv)
     if is_plain and sys.argv[1:2] in (["build"], ["check"], ["master"]):

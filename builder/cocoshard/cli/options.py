@@ -62,7 +62,7 @@ common_options = _together(
 
 
 def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
-    settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
+    settings: dict[str, Any] = option._asdict()
     if kind is bool:
         settings["is_flag"] = True
     elif kind == SplitPaths:
@@ -70,8 +70,8 @@ def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
     elif choices := choices_of(kind):
         settings["type"] = click.Choice(choices)
     elif int in (kind, *get_args(kind)):
-        settings["type"] = int
-    return click.option(f"--{name.replace('_', '-')}", default=option.default, **settings)
+        settings |= {"type": int, "default": None}  # So that one can tell whether it was given.
+    return click.option(f"--{name.replace('_', '-')}", **settings)
 
 
 def _flags(keywords: type) -> Callable[[F], F]:

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
 
-from cocoshard.base.problems import Problem, summarize
+from cocoshard.base.errors import StorageError
+from cocoshard.base.problems import summarize
 from cocoshard.base.text import counted
 
 
@@ -16,11 +19,23 @@ def show(result: Any, as_json: bool, text: str) -> None:
     if as_json:
         names = (field.name for field in dataclasses.fields(result) if field.name != "details")
         text = json.dumps({name: getattr(result, name) for name in names})
-    click.echo(text if as_json else printable(text))
+    try:
+        click.echo(text if as_json else printable(text))
+    except OSError as error:
+        # Or the interpreter would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # Its reader, such as `head`, has had enough.
+            return
+        raise StorageError(
+            f"The work is done, but its result cannot be printed: {error.strerror}."
+        ) from None
 
 
-def warn(problems: Sequence[Problem], quiet: bool) -> None:
+def warn(result: Any, quiet: bool) -> None:
+    """A result's problems and notes."""
+    problems = getattr(result, "details", ())
     tell([summarize(problems)] if problems else [], quiet)
+    tell((f"Note: {note}" for note in getattr(result, "notes", ())), quiet)
 
 
 def tell(lines: Iterable[str], quiet: bool) -> None:

@@ -10,6 +10,7 @@ from cocoshard.cli.options import common_options, source_options, split_options
 from cocoshard.cli.printing import problem_count, rows_by_split, show, tell, warn
 
 _MOST_CLASSES = 20
+_MOST_INPUTS = 5
 
 
 @click.command()
@@ -24,6 +25,9 @@ _MOST_CLASSES = 20
 @click.option("--max-shard-size", metavar="SIZE", help="[default: 500MB, or as last time]")
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]")
 @click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster.")
+@click.option(
+    "--allow-loss", is_flag=True, help="Go on though most of a split's images have gone missing."
+)
 @split_options
 @source_options
 @common_options
@@ -38,22 +42,41 @@ def build(as_json: bool, **options: Any) -> None:
       cocoshard build my-coco s3://bucket/coco
     """
     result = cocoshard.build(**options)
-    warn(result.details, options["quiet"])
+    warn(result, options["quiet"])
     where = f", listed in {result.problems_file}" if result.problems else ""
     show(
         result,
         as_json,
         f"Built {result.output}\n"
         f"  {rows_by_split(result.rows)}, {counted(result.objects, 'object')}\n"
+        f"{_input_lines(result.inputs)}"
         f"  {counted(result.shards_written, 'shard')} written, {result.shards_reused:,} reused, "
         f"{human_size(result.size)} in all\n"
         f"  {problem_count(result.problems)}{where}",
     )
 
 
+def _input_lines(inputs: dict[str, dict[str, tuple[str, ...]]]) -> str:
+    splits: dict[str, list[str]] = {}
+    for split, found in inputs.items():
+        folders = found["image_folders"]
+        text = (
+            f"{listed(found['annotations'], 2)}; images in "
+            f"{', '.join(folders[:2])}{' and more' * (len(folders) > 2)}"
+        )
+        tables = f"; table {listed(found['tables'], 2)}" if found["tables"] else ""
+        splits.setdefault(text + tables, []).append(split)
+    lines = [f"  {listed(names)}: {text}\n" for text, names in splits.items()]
+    more = f"  ... and {len(lines) - _MOST_INPUTS:,} more; --json lists all\n"
+    return "".join(lines[:_MOST_INPUTS]) + more * (len(lines) > _MOST_INPUTS)
+
+
 @click.command()
 @click.argument("source")
-@click.option("--decode", is_flag=True, help="Decode every image, to find damaged ones.")
+@click.option(
+    "--decode", is_flag=True, help="Decode every image, to find damaged ones and resized copies."
+)
+@split_options
 @source_options
 @common_options
 def check(as_json: bool, **options: Any) -> None:
@@ -64,7 +87,7 @@ def check(as_json: bool, **options: Any) -> None:
       cocoshard check export.zip --decode
     """
     result = cocoshard.check(**options)
-    warn(result.details, options["quiet"])
+    warn(result, options["quiet"])
     lines = [f"{rows_by_split(result.rows)}, {counted(result.objects, 'object')}"]
     lines += [f"  read {path}" for path in result.files]
     show(
@@ -109,9 +132,18 @@ def verify(as_json: bool, **options: Any) -> None:
       cocoshard verify out --against my-coco
     """
     result = cocoshard.verify(**options)
+    warn(result, options["quiet"])
     if result.ok:
         equal = f", and equal to {options['against']}" if options["against"] else ""
         text = f"{counted(result.files, 'file')} whole, with {rows_by_split(result.rows)}{equal}."
+        for kind, count in result.counts.items():
+            why = "that no row uses" if kind == "image_files" else "excused, as the build reported"
+            rest = f", {count['excused']:,} {why}" if count["excused"] else ""
+            line = (
+                f"\n  {kind.replace('_', ' ')}: {count['present']:,} of {count['source']:,} "
+                f"present{rest}"
+            )
+            text += line * bool(count["source"])
     else:
         text = "\n  ".join(
             [f"{counted(result.difference_count, 'difference')}:", *result.differences]
@@ -144,6 +176,7 @@ def export(as_json: bool, **options: Any) -> None:
       cocoshard export out kenya --where country=KE
     """
     result = cocoshard.export(**options)
+    warn(result, options["quiet"])
     text = (
         f"Exported {rows_by_split(result.rows)} to {result.dest}: {counted(result.files, 'file')}."
     )
@@ -247,7 +280,7 @@ def preview(as_json: bool, **options: Any) -> None:
       cocoshard preview my-coco preview.html
     """
     result = cocoshard.preview(**options)
-    warn(result.details, options["quiet"])
+    warn(result, options["quiet"])
     show(
         result,
         as_json,
@@ -318,7 +351,7 @@ def master(as_json: bool, **options: Any) -> None:
     from cocoshard.commands.master import master as write
 
     result = write(**options)
-    warn(result.details, options["quiet"])
+    warn(result, options["quiet"])
     show(
         result,
         as_json,

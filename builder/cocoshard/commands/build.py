@@ -45,6 +45,8 @@ class BuildResult:
         problems: The number of problems with each code.
         problems_file: The dataset's list of them all, as JSON Lines.
         details: Every problem. Not in `--json`.
+        notes: Advice, which fails nothing.
+        inputs: For each split, the `annotations`, `image_folders` and `tables` that it is from.
 
     Example:
         >>> cocoshard.build("my-coco", "out").rows
@@ -60,6 +62,8 @@ class BuildResult:
     problems: dict[str, int]
     problems_file: str
     details: tuple[Problem, ...] = field(repr=False)
+    notes: tuple[str, ...] = ()
+    inputs: dict[str, dict[str, tuple[str, ...]]] = field(default_factory=dict, repr=False)
 
 
 @takes_options
@@ -71,6 +75,7 @@ def build(
     max_shard_size: int | str | None = None,
     workers: int | None = None,
     scheduler: Any = None,
+    allow_loss: bool = False,
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
@@ -85,6 +90,7 @@ def build(
         max_shard_size: Such as "500MB", the default. A rebuild keeps the last one given.
         workers: How many cores to use; all by default.
         scheduler: A Dask scheduler's address or a `Client`, to write the shards on a cluster.
+        allow_loss: Go on though over half of a split's images have gone missing.
         strict: Make any problem an error, before anything is published.
         storage_options: Passed to fsspec, for the source and the output.
         quiet: Show no progress bars.
@@ -101,7 +107,14 @@ def build(
     limit = None if max_shard_size is None else parse_size(max_shard_size)
     with silenced(quiet), connected(scheduler) as cluster:
         settings = BuildSettings(
-            _FORMATS[format], worker_count(workers), limit, splitting, strict, cluster, quiet
+            _FORMATS[format],
+            worker_count(workers),
+            limit,
+            splitting,
+            strict,
+            cluster,
+            quiet,
+            allow_loss,
         )
         listing = partial(list_source, source, options, storage_options)
         return _result(run_build(listing, output, storage_options, settings))
@@ -120,4 +133,13 @@ def _result(outcome: BuildOutcome) -> BuildResult:
         problems=count_by_code(outcome.problems),
         problems_file=f"{url.rstrip('/')}/{manifest.attachments['problems'].path}",
         details=tuple(outcome.problems),
+        notes=tuple(outcome.notes),
+        inputs={
+            found.split: {
+                "annotations": found.annotations,
+                "image_folders": found.image_folders,
+                "tables": found.tables,
+            }
+            for found in manifest.origin.inputs
+        },
     )

@@ -20,6 +20,7 @@ class ExportResult:
         dest: Where the files are.
         rows: The number of images exported from each split.
         files: The number of JSON files, images, masks and tables in the export.
+        notes: Advice, which fails nothing.
 
     Example:
         >>> cocoshard.export("out", "restored").rows
@@ -29,6 +30,7 @@ class ExportResult:
     dest: str
     rows: dict[str, int]
     files: int
+    notes: tuple[str, ...] = ()
 
 
 def export(
@@ -46,7 +48,7 @@ def export(
 
     Args:
         dataset: A folder, an fsspec URL, or a dataset on the Hub.
-        dest: A folder or an fsspec URL. No file that an export did not write is overwritten.
+        dest: A folder or an fsspec URL. Only an earlier export's files are replaced or removed.
         layout: The source's own files, or normalised COCO laid out as COCO or Roboflow does.
         split: Export only this split.
         where: Export only rows with these values: `{"country": "KE"}`, or `COLUMN=VALUE` items.
@@ -61,6 +63,7 @@ def export(
     opened = open_dataset(dataset, storage_options)
     chosen = ChosenRows(opened, split, where)
     destination = Destination(open_store(dest, storage_options))
+    notes: list[str] = []
     with silenced(quiet):
-        rows = write_export(chosen, layout, destination, with_images=not no_images)
-    return ExportResult(destination.store.url, rows, destination.count)
+        rows = write_export(chosen, layout, destination, not no_images, notes.append)
+    return ExportResult(destination.store.url, rows, destination.count, tuple(notes))

@@ -37,6 +37,7 @@ class PreviewResult:
         rows: The number of rows in each split, shown or not.
         problems: The number of problems with each code.
         details: Every problem. Not in `--json`.
+        notes: Advice, which fails nothing.
 
     Example:
         >>> cocoshard.preview("my-coco", "preview.html").pictures
@@ -49,6 +50,7 @@ class PreviewResult:
     rows: dict[str, int]
     problems: dict[str, int]
     details: tuple[Problem, ...] = field(repr=False)
+    notes: tuple[str, ...] = ()
 
 
 @takes_options
@@ -86,9 +88,10 @@ def preview(
                     f"{path} is a built dataset, and options such as --annotations and --exif are "
                     "for sources. Leave them out, or preview the source."
                 )
-            contents = of_dataset(dataset, limit)
+            contents, notes = of_dataset(dataset, limit), dataset.manifest.origin.notes
         else:
-            prepared = prepare(list_source(path, options, storage_options))
+            prepared = prepare(listing := list_source(path, options, storage_options))
+            notes = (*listing.notes, *prepared.notes)
             contents = of_source(prepared, limit, whole=strict)
         if strict:
             require_none(contents.problems)
@@ -101,6 +104,7 @@ def preview(
         rows=dict(contents.rows),
         problems=count_by_code(contents.problems),
         details=tuple(contents.problems),
+        notes=notes,
     )
 
 

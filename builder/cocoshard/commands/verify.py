@@ -1,7 +1,7 @@
 """`cocoshard verify`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from typing_extensions import Unpack
@@ -18,6 +18,7 @@ from cocoshard.base.progress import progress, silenced
 from cocoshard.dataset.integrity import file_faults
 from cocoshard.dataset.manifest import converted
 from cocoshard.dataset.opening import Dataset, open_dataset
+from cocoshard.exporting.census import Census
 from cocoshard.exporting.comparison import differences
 from cocoshard.files.listing import Listing, list_source
 from cocoshard.pipeline.prepare import prepare
@@ -35,6 +36,9 @@ class VerifyResult:
         rows: The number of rows in each split.
         difference_count: The number of damaged files, and of differences from the source.
         differences: The first twenty of them.
+        counts: With `against`, for `images`, `annotations`, `table_columns` and `image_files`: how
+            many the `source` has, how many are `present`, and how many are `excused`.
+        notes: Advice, which fails nothing.
 
     Example:
         >>> assert cocoshard.verify("out", against="my-coco").ok
@@ -45,6 +49,8 @@ class VerifyResult:
     rows: dict[str, int]
     difference_count: int
     differences: tuple[str, ...]
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.ok
@@ -79,22 +85,33 @@ def verify(
     with silenced(quiet):
         faults = list(file_faults(opened))
         found: Iterator[str] = iter(())
+        counts, notes = {}, []
         if against is not None:
             listing = _as_built(list_source(against, options, storage_options), opened)
-            found = _compared(opened, listing, strict, is_damaged=bool(faults))
+            census = Census(opened, listing)
+            counts, notes = census.counts, listing.notes
+            found = _compared(opened, listing, census, strict, is_damaged=bool(faults))
         first = [*faults, *islice(found, _SHOWN)]
         count = len(first) + sum(1 for _ in found)
     manifest = opened.manifest
     return VerifyResult(
-        not count, len(list(manifest.files())), manifest.rows(), count, tuple(first[:_SHOWN])
+        not count,
+        len(list(manifest.files())),
+        manifest.rows(),
+        count,
+        tuple(first[:_SHOWN]),
+        counts,
+        tuple(notes),
     )
 
 
-def _compared(dataset: Dataset, listing: Listing, strict: bool, is_damaged: bool) -> Iterator[str]:
+def _compared(
+    dataset: Dataset, listing: Listing, census: Census, strict: bool, is_damaged: bool
+) -> Iterator[str]:
     source = prepare(listing).source
     with progress("Comparing", sum(dataset.manifest.rows().values())) as advance:
         try:
-            yield from differences(dataset, source, strict, advance)
+            yield from differences(dataset, source, census, strict, advance)
         except Exception:
             # Damaged files can hold anything, and are reported already.
             if not is_damaged:
@@ -115,5 +132,14 @@ def _as_built(listing: Listing, dataset: Dataset) -> Listing:
         given,
         metadata_key=given.metadata_key or built.metadata_key,
         only_listed=given.only_listed or built.only_listed,
+        metadata_encoding=given.metadata_encoding or built.metadata_encoding,
+    )
+    origin, features = dataset.manifest.origin, dataset.manifest.features
+    listing.known_splits = {file.path: file.split for file in origin.files}
+    # An earlier release kept some columns of numbers as text, which is as true to the source.
+    listing.text_columns = frozenset(
+        header
+        for header, name in origin.table_columns.items()
+        if name and features[name] == {"dtype": "string", "_type": "Value"}
     )
     return listing

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import PathLike, StorageOptions, worker_count
 from cocoshard.base.progress import progress, silenced
 from cocoshard.dataset import paths
@@ -78,6 +79,10 @@ def _add_arrow(transaction: Transaction, previous: Manifest) -> int:
     """Commit an Arrow copy of each shard that lacks one, and count its bytes."""
     dataset = Dataset(transaction.store, previous)
     transaction.require_room(previous.splits(), ["arrow"])
+    _require_no_source(dataset)
+    copies = (shard.files.get("arrow") for shard in previous.shards if shard.rows)
+    if not all(copy and transaction.is_in_place(copy) for copy in copies):
+        transaction.lease.take()
 
     def with_arrow(shard: Shard) -> Shard:
         present = shard.files.get("arrow")
@@ -110,3 +115,14 @@ def _stage_copy(transaction: Transaction, dataset: Dataset, shard: Shard) -> Fil
         transaction.note_staged([paths.staged_path(generation, file)])
         store.put(local, paths.staged_path(generation, file))
     return file
+
+
+def _require_no_source(dataset: Dataset) -> None:
+    """A dataset may hold its source, in a folder that is named like a split."""
+    store, manifest = dataset.store, dataset.manifest
+    for split in manifest.splits():
+        if store.stat(f"{split}/{manifest.origin.files[0].path}"):
+            raise DatasetError(
+                f"The Arrow files would go in {store.locate(split)}, which holds the source, and "
+                "cocoshard never writes there. Move the source, and run the command again."
+            )

@@ -211,7 +211,9 @@ def _classes(manifest: Manifest) -> str:
         if name in shown
     ]
     table = _table(["Index", "Class", *map(escape, counts)], lines, text_columns=2)
-    counted_as = "Objects and panoptic segments" if "segments" in manifest.features else "Objects"
+    counted_as = (
+        "Objects, or else panoptic segments," if "segments" in manifest.features else "Objects"
+    )
     is_cut = len(shown) < len(names)
     which = f"the {len(shown)} commonest of {len(names):,} classes" if is_cut else "each class"
     return f"{counted_as} in each split, for {which}:\n\n{table}"

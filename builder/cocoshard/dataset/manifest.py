@@ -60,6 +60,8 @@ class StoredSourceOptions(msgspec.Struct, frozen=True):
     metadata_key: str | None = None
     only_listed: bool = False
     exif: str = "auto"
+    bbox_format: str | None = None
+    metadata_encoding: str | None = None
 
 
 class StoredSplitOptions(msgspec.Struct, frozen=True):
@@ -82,6 +84,15 @@ class CocoFile(msgspec.Struct, frozen=True):
     usual_for: tuple[int, ...]
 
 
+class Input(msgspec.Struct, frozen=True):
+    """What one split was made from."""
+
+    split: str
+    annotations: tuple[str, ...]
+    image_folders: tuple[str, ...]
+    tables: tuple[str, ...]
+
+
 class Origin(msgspec.Struct, frozen=True):
     """What is needed, beside the rows and the tables, to write the source again."""
 
@@ -94,6 +105,9 @@ class Origin(msgspec.Struct, frozen=True):
     # For the card: the first `info`, as text, and each licence's name and URL.
     info: dict[str, str]
     licenses: tuple[tuple[str, str], ...]
+    # So that a rebuild with nothing to do says what the last one did.
+    inputs: tuple[Input, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -106,7 +120,7 @@ class Manifest(msgspec.Struct, frozen=True):
     features: dict[str, Any]
     origin: Origin
     shards: tuple[Shard, ...]
-    # "tables", "problems", and where there are any, "groups" and "contact-sheet".
+    # "tables", "problems", "rows", and where there are any, "groups" and "contact-sheet".
     attachments: dict[str, File]
     # Files of earlier commits that publishing this one deletes.
     retired: tuple[str, ...] = ()

@@ -1,12 +1,14 @@
 """A built dataset, and opening one wherever it is."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
-from cocoshard.base.errors import DatasetError
+from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.problems import Problem
 from cocoshard.base.split_names import split_name
@@ -16,8 +18,10 @@ from cocoshard.dataset import paths
 from cocoshard.dataset.commits import read_latest
 from cocoshard.dataset.features import schema_of
 from cocoshard.dataset.manifest import File, Manifest, Shard, checksum
+from cocoshard.dataset.row_index import SCHEMA, RowIndexer, decode_index
 from cocoshard.dataset.shard_reader import ShardReader
 from cocoshard.files.listing import is_single_file
+from cocoshard.schema.extra import home_split
 from cocoshard.schema.restore import Restorer
 from cocoshard.storage.hub_address import find_address, token_in
 from cocoshard.storage.locations import open_store
@@ -68,6 +72,29 @@ class Dataset:
             (Problem(**{k: v for k, v in line.items() if k != "shard"}), line.get("shard"))
             for line in lines
         ]
+
+    def stored_index(self) -> pa.Table | None:
+        """None if it is lost, or if the dataset is from before there was one."""
+        with suppress(DatasetError, MissingFileError):
+            if "rows" in self.manifest.attachments:
+                return decode_index(self.attachment("rows"))
+        return None
+
+    @cached_property
+    def row_index(self) -> pa.Table:
+        """Without a stored one, it is made from the shards that can be read."""
+        if (stored := self.stored_index()) is not None:
+            return stored
+        tables, names = [SCHEMA.empty_table()], self.manifest.class_names
+        source_splits = [file.split for file in self.manifest.origin.files]
+        for split, shards in self.manifest.splits().items():
+            for shard in shards:
+                indexer = RowIndexer(split, shard.label, home_split(split, source_splits), names)
+                with suppress(DatasetError, MissingFileError):
+                    for batch in self.batches(shard):
+                        indexer.add(batch)
+                tables.append(indexer.table())
+        return pa.concat_tables(tables)
 
     def restorer(self) -> Restorer:
         origin = self.manifest.origin

@@ -1,5 +1,6 @@
 """Local Parquet and Arrow files, written a batch at a time."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Protocol
@@ -58,7 +59,7 @@ class _ParquetWriter:
 
 @contextmanager
 def batch_writer(form: Format, path: str, schema: pa.Schema) -> Iterator[BatchWriter]:
-    with pa.OSFile(path, "wb") as sink:
+    with pa.OSFile(os.fsencode(path), "wb") as sink:
         # `load_from_disk` reads only IPC streams, and maps them only if they are not compressed.
         writer = (
             _ParquetWriter(sink, schema) if form == "parquet" else pa.ipc.new_stream(sink, schema)

@@ -1,15 +1,19 @@
 """Opening a built dataset with stock `datasets`."""
 
 import glob
+import os
+import tempfile
 from typing import Any
 
 import datasets
 
-from cocoshard.base.errors import DatasetError
-from cocoshard.base.options import StorageOptions
+from cocoshard.base.errors import DatasetError, StorageError
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.temp_folder import TempFolder
 from cocoshard.dataset.opening import Dataset
+from cocoshard.storage.faults import explained
 from cocoshard.storage.hub_repo import HubSnapshot
-from cocoshard.storage.locations import copyable
+from cocoshard.storage.locations import copyable, protocol_of
 
 
 def load_built(
@@ -24,6 +28,11 @@ def load_built(
     }
     if isinstance(store, HubSnapshot):
         storage, more = None, {**more, "token": store.repo.token}
+    if fault := cache_fault(more.get("cache_dir")):  # It makes its folder, even to stream.
+        if not streaming:
+            raise fault
+        spare = TempFolder()
+        more = {**more, "cache_dir": spare.path}
     try:
         return datasets.load_dataset(
             form,
@@ -38,3 +47,16 @@ def load_built(
         raise DatasetError(
             f"{store.url} is unfinished or has lost a file ({error}). Run its build again."
         ) from None
+
+
+def cache_fault(cache_dir: PathLike | None) -> StorageError | None:
+    """What keeps `datasets` from using its cache, if anything does."""
+    folder = os.path.expanduser(cache_dir or datasets.config.HF_DATASETS_CACHE)
+    try:
+        with explained("write", f"the cache of `datasets`, {folder}"):
+            if protocol_of(folder) == "file":
+                os.makedirs(folder, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+    except StorageError as error:
+        return StorageError(f"{error} Or pass another cache_dir, or streaming=True.")
+    return None

@@ -11,10 +11,10 @@ from cocoshard.base.errors import CocoshardError, ConflictError, DatasetError, S
 from cocoshard.dataset import paths
 from cocoshard.dataset.card import Card, is_ours
 from cocoshard.dataset.commits import commit, conflict, latest_generation, read_latest
+from cocoshard.dataset.lease import Lease, is_live_lease
 from cocoshard.dataset.manifest import File, Format, Manifest, checksum
 from cocoshard.dataset.publish import (
     IncompleteError,
-    clear_staging,
     foreign_file_error,
     present_files,
     publish,
@@ -30,6 +30,7 @@ class Transaction:
         self.generation = self.previous.generation + 1 if self.previous else 1
         self._is_committed = False
         self._staged_here: list[str] = []
+        self.lease = Lease(store, self.generation)
         if self.previous:
             with suppress(IncompleteError):  # The lost files are written again.
                 publish(store, self.previous)
@@ -105,15 +106,28 @@ class Transaction:
         commit(self.store, manifest)
         self._is_committed = True
         publish(self.store, manifest)
+        self.lease.forget()  # It went with the staging folder.
         return manifest
 
     def clear_dead_run(self) -> None:
-        """For a build that has nothing to do, after one that was killed."""
-        if self.staged and latest_generation(self.store) < self.generation:
-            clear_staging(self.store, self.generation)
+        """For a build that has nothing to do, after a killed one. A live one is left alone."""
+        self.lease.release()
+        if not self.staged:
+            return
+        folder = paths.staging_folder(self.generation)
+        # The lease of a run that starts now is not in this listing, and nor is anything of its.
+        workspaces, staged = self.store.subfolders(folder), self.store.sizes(folder)
+        if any(map(is_live_lease, staged)) or latest_generation(self.store) >= self.generation:
+            return
+        for_each(self.store.delete, staged, self.store.threads)
+        for workspace in workspaces:
+            self.store.delete_folder(workspace)
+        self.store.prune(folder)
+        self.store.prune(paths.STAGING)
 
     def discard(self) -> None:
         """Remove what this transaction staged and no commit has taken."""
+        self.lease.release()
         latest = read_latest(self.store)
         needed = (
             {paths.staged_path(self.generation, f) for f in latest.files()} if latest else set()
@@ -147,3 +161,6 @@ def changing(store: Store) -> Iterator[Transaction]:
             transaction.note_staged(store.sizes(paths.staging_folder(transaction.generation)))
             transaction.discard()
         raise (error if isinstance(error, ConflictError) else conflict(store)) from None
+    finally:
+        with suppress(CocoshardError):
+            transaction.lease.release()

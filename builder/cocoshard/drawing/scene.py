@@ -228,7 +228,7 @@ def thumbnail(data: bytes, size: tuple[int, int], most_pixels: int) -> Image.Ima
     try:
         if (image := _decoded(data, most_pixels, size)) is None:
             return None
-        small = _in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        small = in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
         small.info = {}  # Or the file's comment would be saved with it.
         return small
     except Exception:  # Pillow's readers raise all sorts of errors on damaged files.
@@ -262,7 +262,7 @@ def _decoded(data: bytes, most_pixels: int, draft: tuple[int, int] | None) -> Im
     return (ImageOps.exif_transpose(image) or image) if header.orientation != 1 else image
 
 
-def _in_colour(image: Image.Image) -> Image.Image:
+def in_colour(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         # Thermal and medical pictures use a small part of their range, and would clip to white.
         values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)

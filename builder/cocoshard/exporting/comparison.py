@@ -3,7 +3,9 @@
 The source's records are parsed as plain JSON, so a fault in the way to the columns cannot hide.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
 from typing import Any
 
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
@@ -12,6 +14,8 @@ from cocoshard.base.progress import Advance
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text, same
 from cocoshard.dataset.opening import Dataset
+from cocoshard.exporting.census import Census
+from cocoshard.files.tree import read_entries
 from cocoshard.formats.coco.json_text import Records
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source
@@ -23,19 +27,67 @@ from cocoshard.schema.restore import Restored
 _LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value}
 
 
-def differences(dataset: Dataset, source: Source, strict: bool, advance: Advance) -> Iterator[str]:
+def differences(
+    dataset: Dataset, source: Source, census: Census, strict: bool, advance: Advance
+) -> Iterator[str]:
     """With `strict`, what the build reported as left out counts as a difference too."""
     reported = [] if strict else [p for p, _ in dataset.problems() if p.code in _LEFT_OUT]
-    excused = set(map(_subject, reported))
+    excuses: list[Problem] = []
+    is_equal = True
+    for difference in chain(
+        _table_differences(dataset, source),
+        _unexcused(source, reported, excuses),
+        _image_differences(dataset, source, census, reported, excuses, advance),
+    ):
+        is_equal = False
+        yield difference
+    # The census is taken either way, but would only repeat what has been found.
+    counted_differences = list(census.differences(excuses, source.table_splits))
+    yield from counted_differences if is_equal else ()
+
+
+def _table_differences(dataset: Dataset, source: Source) -> Iterator[str]:
     tables = {as_unicode(path): table for path, table in source.tables.items()}
     yield from value_differences(tables, dataset.tables(), "")
+    ours, theirs = dataset.manifest.origin.table_columns, source.table_columns
+    if ours and not theirs:
+        yield "the dataset has a table's columns, and the source no table; name it with --metadata"
+    for names, others, where in (
+        ((ours, theirs, "dataset"), (theirs, ours, "source")) if theirs else ()
+    ):
+        yield from (
+            f"the column {shown(n)} is only in the {where}" for n in names if n not in others
+        )
+
+
+def _unexcused(
+    source: Source, reported: Sequence[Problem], excuses: list[Problem]
+) -> Iterator[str]:
+    """What the source cannot give now must be what the build left out."""
+    subjects = Counter(map(_subject, reported))
     for problem in source.problems:
-        if problem.code in _LEFT_OUT and _subject(problem) not in excused:
+        if problem.code in _LEFT_OUT and subjects[_subject(problem)] > 0:
+            subjects[_subject(problem)] -= 1
+            excuses.append(problem)
+        elif problem.code in _LEFT_OUT or problem.code == Code.UNREADABLE_PATH:
             yield f"{problem}, which the dataset does not account for"
+
+
+def _subject(problem: Problem) -> tuple[str, str | None, str]:
+    return "image" if problem.code in LEAVES_IMAGE_OUT else problem.file, problem.split, problem.id
+
+
+def _image_differences(
+    dataset: Dataset,
+    source: Source,
+    census: Census,
+    reported: Sequence[Problem],
+    excuses: list[Problem],
+    advance: Advance,
+) -> Iterator[str]:
     rows = source.rows
-    unseen = {
-        key: n for n, key in enumerate(zip(rows.source_splits, map(id_text, rows.ids), strict=True))
-    }
+    keys = zip(rows.source_splits, map(id_text, rows.ids), strict=True)
+    unseen: dict[tuple[str | None, str], int] = {key: n for n, key in enumerate(keys)}
     restorer, names = dataset.restorer(), dataset.manifest.class_names
     for shard in (shard for shards in dataset.splits().values() for shard in shards):
         for batch in dataset.batches(shard):
@@ -44,29 +96,29 @@ def differences(dataset: Dataset, source: Source, strict: bool, advance: Advance
                 for row in rows_of(batch):
                     restored = restorer.restore(row, shard.split)
                     key = (restored.source_split, id_text(row["image_id"]))
-                    if key in unseen:
-                        pairs.append((unseen.pop(key), restored))
-                    else:
+                    if (n := unseen.pop(key, None)) is None:
                         found.append(
                             f"image {key[1]} of {key[0]} is in the dataset, but not in the source"
                         )
+                        continue
+                    pairs.append((n, restored))
+                    files = (rows.image_files[n], row.get("panoptic_mask") and rows.masks[n])
+                    census.add(restored, [entry.path for entry in files if entry])
                 found += _row_differences(
                     rows.take(indices(n for n, _ in pairs)), [r for _, r in pairs], names
                 )
                 del pairs  # Or the collector would go through them all.
             yield from found
             advance(batch.num_rows)
+    # Each of these has a file now. That excuses it only if the file is still no image.
+    reasons = {(p.split, p.id): p for p in reported if p.code in LEAVES_IMAGE_OUT}
+    contents = read_entries([rows.image_files[n] for key, n in unseen.items() if key in reasons])
     for split, image_id in unseen:
-        if ("image", split, image_id) not in excused:
-            yield f"image {image_id} of {split} is in the source, but not in the dataset"
-
-
-def _subject(problem: Problem) -> tuple[str, str | None, str]:
-    return (
-        "image" if problem.code in LEAVES_IMAGE_OUT else problem.file,
-        problem.split,
-        problem.id,
-    )
+        if (reason := reasons.get((split, image_id))) and read_header(next(contents)) is None:
+            excuses.append(reason)
+        else:
+            since = f"; it was left out as {reason.code}, which no longer holds" if reason else ""
+            yield f"image {image_id} of {split} is in the source, but not in the dataset{since}"
 
 
 def _row_differences(
@@ -78,9 +130,8 @@ def _row_differences(
         annotations = _parsed(part.annotations, part.annotation_rows, len(rows))
         for ours, listed, records in zip(restored, images, annotations, strict=True):
             where = f"{path}: image {id_text(ours.row['image_id'])}"
-            yield from value_differences(
-                listed[0] if listed else None, ours.images.get(path), where
-            )
+            for pair in zip_longest(listed, ours.images.get(path, ())):
+                yield from value_differences(*pair, where)
             yield from value_differences(
                 records, ours.annotations.get(path, []), f"{where}: annotations"
             )
@@ -97,8 +148,8 @@ def _row_differences(
             embedded or read_header(mask_data or b"")
         ):
             yield f"{where}: its panoptic mask differs"
-        for name, values in metadata.items():
-            yield from value_differences(values[number], ours.row.get(name), f"{where}: {name}")
+        for name, values in ((n, v) for n, v in metadata.items() if n in ours.row):
+            yield from value_differences(values[number], ours.row[name], f"{where}: {name}")
         yield from _label_differences(rows, ours, names, where)
 
 

@@ -4,19 +4,22 @@ import os
 import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import DatasetError
-from cocoshard.base.text import shown
+from cocoshard.base.problems import Note
+from cocoshard.base.text import listed, shown
 from cocoshard.base.values import dumps, loads
 from cocoshard.dataset.manifest import checksum
 from cocoshard.dataset.shard_writer import measure
-from cocoshard.files.tree import path_parts
+from cocoshard.files.tree import EXPORT_RECEIPT, path_parts
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
 
-RECEIPT = ".cocoshard-export.json"
+# In the receipt, a key that no path has: what the last export was of.
+_SUBJECT = ""
 
 
 class Destination:
@@ -26,8 +29,10 @@ class Destination:
         # The checksums that exports have given each path. A file with another is someone's work.
         self._receipt: dict[str, list[str]] = {}
         with suppress(ValueError, TypeError):
-            self._receipt = dict(loads(store.read_if_present(RECEIPT) or b"{}"))
+            self._receipt = dict(loads(store.read_if_present(EXPORT_RECEIPT) or b"{}"))
         self._written: set[str] = set()
+        # Images that `--no-images` did not write, and that may stay from an earlier export.
+        self._kept: set[str] = set()
         self._safe_folders: set[str] = set()
 
     @property
@@ -46,6 +51,46 @@ class Destination:
         ]
         for_each(lambda file: self._write(*file), needed, self.store.threads)
 
+    def keep_all(self, files: Iterable[tuple[str, bytes]]) -> None:
+        for name, data in files if self._receipt else ():
+            if checksum(data) in self._receipt.get(path := self._inside(name), ()):
+                self._kept.add(path)
+
+    def require_no_source(self, annotation_files: Iterable[str]) -> None:
+        for path in map(self._inside, annotation_files):
+            if path in self._existing and path not in self._receipt:
+                raise DatasetError(
+                    f"{self.store.locate(path)} exists and no export wrote it, so this may be the "
+                    "source, where cocoshard never writes. Export to an empty folder."
+                )
+
+    def remove_earlier(self, subject: str, is_one_split: bool, note: Note) -> None:
+        """Delete what earlier exports wrote and this one did not, or the two would mix.
+
+        Exports of one `subject`, a split at a time, add up.
+        """
+        earlier = self._receipt.pop(_SUBJECT, [subject])
+        stale = self._receipt.keys() - self._written - self._kept
+        edited, folders = [], set[str]()
+        for path in () if is_one_split and earlier == [subject] else sorted(stale):
+            if path in self._existing and self._inside(path) == path:
+                size, found = self._measure(path)
+                if size and found not in self._receipt[path]:
+                    edited.append(path)
+                    continue
+                self.store.delete(path)
+                folders.update(str(folder) for folder in PurePosixPath(path).parents[:-1])
+            del self._receipt[path]
+        for folder in sorted(folders, reverse=True):
+            self.store.prune(folder)
+        if edited:
+            note(
+                f"An earlier export's {listed(edited, 3)} had been edited, and stays beside this "
+                "one's files."
+            )
+        self._receipt[_SUBJECT] = [subject]
+        self.save_receipt()
+
     def _write(self, path: str, data: bytes) -> None:
         (self.store.write if path in self._existing else self.store.write_new)(path, data)
 
@@ -62,7 +107,7 @@ class Destination:
 
     def save_receipt(self) -> None:
         if self._written:
-            self.store.write(RECEIPT, dumps(self._receipt).encode())
+            self.store.write(EXPORT_RECEIPT, dumps(self._receipt).encode())
 
     def _claim(self, name: str, content: str) -> str | None:
         """The path to write, or None if the content is there already."""
@@ -74,9 +119,12 @@ class Destination:
         self._receipt[path] = [*self._receipt.get(path, ())[-3:], content]
         return path
 
-    def _is_there(self, path: str, content: str | None) -> bool:
+    def _measure(self, path: str) -> tuple[int, str]:
         with explained("read", self.store.locate(path)), self.store.open(path) as file:
-            size, found = measure(file)
+            return measure(file)
+
+    def _is_there(self, path: str, content: str | None) -> bool:
+        size, found = self._measure(path)
         # An empty image is one that a killed export had just begun.
         is_begun = size == 0 and content is not None
         if found != content and not is_begun and found not in self._receipt.get(path, ()):
@@ -90,7 +138,7 @@ class Destination:
         """A dataset may come from anywhere, so its paths are not trusted."""
         parts = path_parts(name.replace(":", "_") if os.name == "nt" else name)
         path = "/".join(parts)
-        if not parts or "\0" in path or path == RECEIPT:
+        if not parts or "\0" in path or path == EXPORT_RECEIPT:
             raise DatasetError(f"The dataset names a file {shown(name)}, which cannot be written.")
         folder = posixpath.dirname(path)
         if isinstance(self.store, LocalStore) and folder not in self._safe_folders:

@@ -9,21 +9,21 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, StorageError, UsageError
+from cocoshard.base.problems import Note
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import progress
 from cocoshard.base.text import listed, shown
-from cocoshard.base.values import Record
+from cocoshard.base.values import Record, digest
 from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.opening import Dataset
 from cocoshard.exporting.destination import Destination
 from cocoshard.formats.coco.writers import SourceWriter
-from cocoshard.formats.normalise import Normaliser
 from cocoshard.formats.protocols import Writer
-from cocoshard.formats.registry import WRITERS
+from cocoshard.formats.registry import WRITERS, normaliser_for
 from cocoshard.metadata.table_writer import TABLE
 from cocoshard.schema.arrays import rows_of
 from cocoshard.storage.faults import explained
-from cocoshard.storage.local import LocalStore
+from cocoshard.storage.local import LocalStore, clear_partial_files
 
 Where: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
 
@@ -44,7 +44,12 @@ class ChosenRows:
                     f"The columns are: {listed(map(shown, kinds), 40)}."
                 )
             self._wanted[name].add(_typed(value, kinds[name], column))
-        self.is_whole = split is None and not self._wanted
+        self.is_whole, self.is_one_split = split is None and not self._wanted, split is not None
+
+    def subject(self) -> object:
+        """Differs when other rows are chosen, unless only by naming another split."""
+        conditions = {name: sorted(map(repr, values)) for name, values in self._wanted.items()}
+        return [[s.digest for s in self.dataset.manifest.shards], conditions, self.is_one_split]
 
     def filter(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         for name, values in self._wanted.items():
@@ -83,10 +88,13 @@ def _typed(value: Any, kind: pa.DataType, column: str) -> Any:
 
 
 def write_export(
-    chosen: ChosenRows, layout: str, destination: Destination, with_images: bool
+    chosen: ChosenRows, layout: str, destination: Destination, with_images: bool, note: Note
 ) -> dict[str, int]:
     """Gives the number of rows from each split."""
     dataset, store = chosen.dataset, destination.store
+    if layout != "source":
+        destination.require_no_source(file.path for file in dataset.manifest.origin.files)
+    clear_partial_files(store)
     try:
         with explained("write in", store.url), store.workspace("") as folder:
             to_image, writer = _open_layout(chosen, layout, folder)
@@ -97,12 +105,15 @@ def write_export(
                 with gc_paused():
                     files = [f for row in rows_of(batch) for f in writer.add(to_image(row, split))]
                 rows += {split: batch.num_rows}
-                destination.write_all(files if with_images else ())
+                (destination.write_all if with_images else destination.keep_all)(files)
             if not rows:
                 raise DatasetError(
                     f"No row of {dataset.store.url} has the values that --where names."
                 )
             destination.put_all(writer.finish())
+            destination.remove_earlier(
+                digest([layout, chosen.subject()]), chosen.is_one_split, note
+            )
     except BaseException:
         with suppress(StorageError):
             destination.save_receipt()
@@ -116,8 +127,8 @@ def _open_layout(
     dataset = chosen.dataset
     if layout == "source":
         return dataset.restorer().restore, SourceWriter(dataset, folder, chosen.is_whole)
-    normaliser = Normaliser(dataset, chosen.splits)
-    return normaliser.normalise, WRITERS[layout](normaliser, folder)
+    normaliser = normaliser_for(layout, dataset, chosen.splits)
+    return normaliser.normalise, WRITERS[layout].writer(normaliser, folder)
 
 
 def _batches(chosen: ChosenRows) -> Iterator[tuple[str, pa.RecordBatch]]:

@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import stat as modes
 import struct
 import zipfile
 import zlib
@@ -37,7 +38,7 @@ class Archive:
     name: str
     stat: Stat
 
-    def entries(self) -> list[Entry]:
+    def entries(self, unreadable: dict[str, str]) -> list[Entry]:
         with self._opened(self.store.locate(self.name)) as file, zipfile.ZipFile(file) as archive:
             members = archive.infolist()
         entries = []
@@ -50,6 +51,9 @@ class Archive:
                     f"{self.store.locate(self.name)} needs a password. Unpack it first."
                 )
             path = "/".join(parts)
+            if modes.S_ISLNK(info.external_attr >> 16):
+                unreadable[path] = "is a link, and the archive does not hold what it leads to"
+                continue
             member = Member(
                 path, info.header_offset, info.compress_size, info.compress_type, info.CRC
             )

@@ -1,19 +1,15 @@
 """Working out which folder holds the images that a COCO file names."""
 
 import posixpath
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cocoshard.base.split_names import mentioned_split
+from cocoshard.files.folder_names import DERIVED_WORDS, IMAGE_WORDS
 from cocoshard.files.tree import Tree, path_parts
 
 _SAMPLE = 2000
-_IMAGE_WORDS = re.compile(r"image|img|jpe?g|photo|picture|frame|rgb|^data$", re.IGNORECASE)
-_DERIVED_WORDS = re.compile(
-    r"mask|thumb|label|seg|depth|panoptic|pixelmap|overlay|preview|visuali|annotat", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -28,11 +24,25 @@ class ImageFolder:
     excluded: tuple[str, ...] = ()
     # Whether any of the names was seen there.
     is_evident: bool = True
+    # Folders whose own names say nothing against a file: the JSON's, or those that were given.
+    # None trusts all, as for masks.
+    trusted: tuple[str, ...] | None = None
+    is_given: bool = False
+    # A folder that has the same names, and that little but its own name spoke against.
+    rival: str | None = None
 
     @classmethod
     def at(cls, folder: str) -> "ImageFolder":
         prefix = as_prefix(folder)
         return cls(prefix, (prefix,))
+
+    def untrusted_parts(self, folder: str) -> list[str]:
+        """The last parts of a folder's path, from where it leaves the trusted ones."""
+        parts = path_parts(folder)
+        if self.trusted is None:
+            return []
+        shared = (posixpath.commonprefix([parts, path_parts(other)]) for other in self.trusted)
+        return parts[max(map(len, shared)) :]
 
 
 def as_prefix(folder: str) -> str:
@@ -42,14 +52,18 @@ def as_prefix(folder: str) -> str:
 def infer_folder(
     tree: Tree,
     names: Sequence[str],
-    split: str,
+    split: str | None,
     expected: Sequence[str],
     scope: tuple[str, ...],
     excluded: tuple[str, ...] = (),
+    fold: Callable[[str], str] = str,
 ) -> ImageFolder:
-    """Choose by where a sample of the names exist; `expected` folders, in order, win ties."""
+    """Choose by where a sample of the names exist; `expected` folders, in order, win ties.
+
+    File names that `fold` makes equal count as one.
+    """
     sample = ["/".join(path_parts(name)) for name in names[:: len(names) // _SAMPLE + 1]]
-    hits = _folders_holding(tree, sample, scope, excluded)
+    hits = _folders_holding(tree, sample, scope, excluded, fold)
     preferred = [as_prefix(folder) for folder in expected]
     shared = as_prefix(posixpath.commonpath(list(hits))) if hits else ""
 
@@ -57,10 +71,10 @@ def infer_folder(
         parts = folder[len(shared) :].split("/")
         mentioned = next(filter(None, map(mentioned_split, reversed(parts))), None)
         return (
-            -(folder not in preferred and any(map(_DERIVED_WORDS.search, parts))),
-            0 if mentioned is None else 1 if mentioned == split else -1,
+            -(folder not in preferred and any(map(DERIVED_WORDS.search, parts))),
+            0 if mentioned is None else 1 if mentioned == (split or "train") else -1,
             len(preferred) - preferred.index(folder) if folder in preferred else 0,
-            any(map(_IMAGE_WORDS.search, parts)),
+            any(map(IMAGE_WORDS.search, parts)),
         )
 
     if not hits:
@@ -73,19 +87,31 @@ def infer_folder(
     if any(merit(f) == merit(home) and not hits[f] < hits[home] for f in rivals):
         return ImageFolder(scope[0], scope, excluded)  # No way to choose: each name must be unique.
     others = [f for f in hits if f != home and (f in rivals or merit(f)[0] < merit(home)[0])]
-    return ImageFolder(home, scope, (*excluded, *(f for f in others if not home.startswith(f))))
+    # That a folder of masks has the same names is no surprise, nor that another split's has.
+    is_plain = split is not None and merit(home)[1] > 0
+    close = (
+        f for f in rivals if merit(f)[0] == merit(home)[0] and not (is_plain and merit(f)[1] < 0)
+    )
+    excluded = (*excluded, *(f for f in others if not home.startswith(f)))
+    return ImageFolder(home, scope, excluded, rival=min(close, default=None))
 
 
 def _folders_holding(
-    tree: Tree, names: list[str], scope: tuple[str, ...], excluded: tuple[str, ...]
+    tree: Tree,
+    names: list[str],
+    scope: tuple[str, ...],
+    excluded: tuple[str, ...],
+    fold: Callable[[str], str],
 ) -> dict[str, set[str]]:
     """For each folder, the names whose longest existing tail starts in it."""
+    names = [posixpath.join(posixpath.dirname(n), fold(posixpath.basename(n))) for n in names]
     wanted = {posixpath.basename(name) for name in names}
     candidates = defaultdict(list)
     for path in tree.files:
-        base_name = path.rpartition("/")[2]
+        folder, slash, base_name = path.rpartition("/")
+        base_name = fold(base_name)
         if base_name in wanted and path.startswith(scope) and not path.startswith(excluded):
-            candidates[base_name].append(path)
+            candidates[base_name].append(folder + slash + base_name)
     hits: dict[str, set[str]] = defaultdict(set)
     for name in names:
         parts, paths = name.split("/"), candidates[posixpath.basename(name)]

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import xxhash
 
@@ -15,8 +15,9 @@ from cocoshard.files.archive import Archive
 from cocoshard.files.cache import TAR_SUFFIXES, download, repack_tar
 from cocoshard.files.tree import Entry, Folder, Tree, path_parts
 from cocoshard.storage.locations import open_parent, open_store, protocol_of
+from cocoshard.storage.store import Stat
 
-_FILE_SUFFIXES = (".zip", ".json", ".csv", ".tsv", ".jsonl", ".parquet", *TAR_SUFFIXES)
+_FILE_SUFFIXES = (".zip", ".json", ".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", *TAR_SUFFIXES)
 
 
 @dataclass
@@ -34,14 +35,44 @@ class Listing:
     metadata: str | None = None
     # The paths that each `annotations` item stands for, when it is an archive or a folder.
     members: dict[str, list[str]] = field(default_factory=dict)
+    # About this listing, and so not kept with a dataset.
+    notes: list[str] = field(default_factory=list)
+    # What an existing dataset has settled: each annotation file's split, which holds where its
+    # name leaves a doubt, and the table's columns that are to stay text.
+    known_splits: dict[str, str] = field(default_factory=dict)
+    text_columns: frozenset[str] = frozenset()
 
     def fingerprint(self) -> str:
         """Differs whenever the files or the options do. Nothing is read for it."""
-        options = self.options
-        chosen = (self.annotations, self.images, self.metadata)
         lines = sorted(f"{e.path}\0{e.size}\0{e.stamp}" for e in self.tree.files.values())
-        lines.append(repr((*chosen, options.metadata_key, options.only_listed, options.exif)))
+        lines += map(repr, (self.resolved_options(), sorted(self.tree.unreadable.items())))
         return xxhash.xxh3_128_hexdigest("\n".join(lines).encode(errors="surrogatepass"))
+
+    def resolved_options(self) -> SourceOptions:
+        """With paths in the tree."""
+        annotations, images = tuple(self.annotations), tuple(self.images)
+        return replace(self.options, annotations=annotations, images=images, metadata=self.metadata)
+
+    def unpack_image_zips(self) -> list[str]:
+        """Show the files of the zips in the source as if each were unpacked where it lies."""
+        unpacked, files = [], self.tree.files
+        for path, entry in list(files.items()):
+            if not (path.lower().endswith(".zip") and isinstance(entry.volume, Folder)):
+                continue
+            store, stat = entry.volume.store, Stat(entry.size, entry.stamp)
+            try:
+                members = Archive(store, path[len(entry.volume.mount) :], stat).entries({})
+            except SourceError:  # It may have nothing to do with the images, which are reported.
+                continue
+            # One with JSON is another export, and its images are that one's.
+            if members and not any(member.path.lower().endswith(".json") for member in members):
+                folder, stem = posixpath.split(path[:-4])
+                is_wrapped = all(member.path.startswith(f"{stem}/") for member in members)
+                mount = folder if is_wrapped else path[:-4]
+                moved = (m._replace(path=posixpath.join(mount, m.path)) for m in members)
+                self.tree.add(member for member in moved if member.path not in files)
+                unpacked.append(path)
+        return unpacked
 
 
 def is_single_file(location: PathLike) -> bool:
@@ -79,7 +110,7 @@ class _Lister:
     def _add_root(self, source: str) -> None:
         location, entry = self._as_file(source)
         if entry and (archive := self._as_archive(entry)):
-            self.tree.add(archive.entries())
+            self.tree.add(archive.entries(self.tree.unreadable))
             return
         if entry and not entry.path.lower().endswith(".json"):
             raise SourceError(
@@ -96,7 +127,7 @@ class _Lister:
     def _add_folder(self, folder: Folder) -> list[Entry]:
         entries = []
         with progress("Listing", unit="file") as advance:
-            for entry in folder.entries():
+            for entry in folder.entries(self.tree.unreadable):
                 entries.append(entry)
                 if not len(entries) % 1000:
                     advance(1000)
@@ -134,7 +165,7 @@ class _Lister:
     def _mount(self, given: str, option: str) -> tuple[str, list[str]]:
         location, entry = self._as_file(given)
         if entry and (archive := self._as_archive(entry)):
-            entries = archive.entries()
+            entries = archive.entries({})
             tops = {member.path.partition("/")[0] for member in entries}
             if len(tops) == 1 and "/" in entries[0].path and self._is_free(*tops):
                 mount = tops.pop()
@@ -170,7 +201,7 @@ class _Lister:
     def _as_file(self, location: str) -> tuple[str, Entry | None]:
         """The location once any download is done, and its entry if it is one file."""
         if protocol_of(location) in ("http", "https"):
-            location = download(location)
+            location = download(location, self.listing.notes.append)
         if not is_single_file(location):
             return location, None
         store, name = open_parent(location, self.storage)

@@ -1,16 +1,32 @@
 """The files of a source as one tree, wherever each part of it lives."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import SourceChangedError
-from cocoshard.storage.local import LocalStore
+from cocoshard.storage.local import INODE, LocalStore
 from cocoshard.storage.store import UNSTAMPED, Stat, Store
 
 BLOCK_BYTES = 8 << 20
+OUTPUT_FOLDER = ".cocoshard"
+EXPORT_RECEIPT = ".cocoshard-export.json"
+_JUNK_FOLDERS = (
+    "__MACOSX",
+    "__pycache__",
+    "node_modules",
+    "lost+found",
+    "System Volume Information",
+    "$RECYCLE.BIN",
+)
+# What a build writes in its output, beside `OUTPUT_FOLDER`.
+_OUTPUT_FILE = re.compile(
+    r"README\.md|dataset_(infos|dict)\.json|data/[^/]+\.parquet"
+    r"|[^/]+/(state\.json|dataset_info\.json|[^/]+\.arrow)"
+)
 
 
 class Entry(NamedTuple):
@@ -57,9 +73,14 @@ class Folder:
     # Where the folder stands in the tree: empty, or ending in "/".
     mount: str = ""
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, unreadable: dict[str, str]) -> Iterator[Entry]:
         mount = self.mount
-        for path, (size, stamp) in self.store.walk(enter=self._may_hold_source):
+
+        def stepped_over(path: str, why: str) -> None:
+            if not is_junk_folder(posixpath.basename(path)):
+                unreadable[mount + path] = why
+
+        for path, (size, stamp) in self.store.walk_source(self._may_hold_source, stepped_over):
             yield Entry(mount + path, size, stamp, self)
 
     def entry(self, name: str) -> Entry | None:
@@ -97,18 +118,15 @@ class Folder:
         return is_as_listed(self.store, self._inner(entry), entry.size, entry.stamp)
 
 
-OUTPUT_FOLDER = ".cocoshard"
-
-
 def is_junk_folder(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "node_modules")
+    return name.startswith(".") or name in _JUNK_FOLDERS
 
 
 def is_as_listed(store: Store, path: str, size: int, stamp: str) -> bool:
     now = store.stat(path)
     if now is None or now.size != size:
         return False
-    if now.stamp == stamp or UNSTAMPED in stamp:
+    if now.stamp.partition(INODE)[0] == stamp.partition(INODE)[0] or UNSTAMPED in stamp:
         return True
     # Some file systems describe a file in other words when they list it.
     return (path, Stat(size, stamp)) in store.walk(posixpath.dirname(path), lambda _: False)
@@ -119,6 +137,10 @@ class Tree:
     """Files by their path in the source. A name is only ever looked up here, so none leads out."""
 
     files: dict[str, Entry] = field(default_factory=dict)
+    # Why each path that the listing could not look at or into is not in `files`.
+    unreadable: dict[str, str] = field(default_factory=dict)
+    # The folders below the top that `export` wrote, each ending in "/".
+    exports: tuple[str, ...] = ()
 
     def add(self, entries: Iterable[Entry]) -> list[Entry]:
         """Add what can be part of a source: no resource forks, and no dataset built inside it."""
@@ -129,18 +151,30 @@ class Tree:
                 before, found, _ = path.partition(f"/{OUTPUT_FOLDER}/")
                 if found and before:
                     outputs.add(f"{before[1:]}/")
+                if path.endswith(f"/{EXPORT_RECEIPT}") and "/" in entry.path:
+                    self.exports += (entry.path.removesuffix(EXPORT_RECEIPT),)
                 if found or "/._" in path or "/.cocoshard" in path:
                     continue
             kept.append(entry)
-        if outputs:
-            prefixes = tuple(outputs)
-            kept = [entry for entry in kept if not entry.path.startswith(prefixes)]
+        for output in outputs:
+            start = len(output)
+            kept = [
+                entry
+                for entry in kept
+                if not (entry.path.startswith(output) and _OUTPUT_FILE.fullmatch(entry.path, start))
+            ]
         self.files.update((entry.path, entry) for entry in kept)
         return kept
 
     def has_folder(self, folder: str) -> bool:
         prefix = f"{folder}/" if folder else ""
         return any(path.startswith(prefix) for path in self.files)
+
+    def why_unreadable(self, path: str) -> str | None:
+        """Such as "images may not be read", for a path in that folder."""
+        while path and path not in self.unreadable:
+            path = path.rpartition("/")[0]
+        return f"{path} {self.unreadable[path]}" if path else None
 
 
 def read_entries(entries: list[Entry]) -> Iterator[bytes]:

@@ -14,6 +14,7 @@ from cocoshard.base.values import Record, is_int_text
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.metadata.table_writer import table_row
+from cocoshard.schema import keypoints
 from cocoshard.schema.extra import RowExtra, rle_size
 from cocoshard.schema.images import implied_record
 from cocoshard.schema.labels import declared_categories, name_of
@@ -42,16 +43,26 @@ class NormalisedImage:
 
 
 class Normaliser:
-    def __init__(self, dataset: Dataset, splits: dict[str, list[Shard]]) -> None:
+    def __init__(
+        self, dataset: Dataset, splits: dict[str, list[Shard]], keeps_category_ids: bool
+    ) -> None:
         self.dataset, self.splits = dataset, list(splits)
+        self.categories = _category_table(dataset, keeps_category_ids)
         self._origin = dataset.manifest.origin
         self._numberings = {split: _numberings(dataset, shards) for split, shards in splits.items()}
         self._names = _SafeNames()
 
+    def image_id(self, own_id: Any, split: str) -> int:
+        """Takes each split's rows in their order, as `normalise` does."""
+        return self._numberings[split][0](own_id)
+
     def normalise(self, row: Record, split: str) -> NormalisedImage:
         """Takes each split's rows in their order."""
-        image_number, object_number = self._numberings[split]
-        name, image_id = self._names.for_path(row["image"]["path"]), image_number(row["image_id"])
+        object_number = self._numberings[split][1]
+        name, image_id = (
+            self._names.for_path(row["image"]["path"]),
+            self.image_id(row["image_id"], split),
+        )
         objects = [
             _annotation(cell, row) | {"id": object_number(cell["id"]), "image_id": image_id}
             for cell in each_object(row["objects"])
@@ -83,7 +94,11 @@ def _annotation(cell: Record, row: Record) -> Record:
         record["segmentation"] = {"size": size, "counts": cell["rle"]}
     elif "segmentation" in cell:  # pycocotools fails on a polygon that outlines nothing.
         record["segmentation"] = list(filter(is_polygon, cell["segmentation"]))
-    return record if cell.get("keypoints") else without(record, KEYPOINT_KEYS)
+    if not (points := cell.get("keypoints")):
+        return without(record, KEYPOINT_KEYS)
+    if (finite := keypoints.finite(points)) is not points:
+        record |= {"keypoints": finite, "num_keypoints": keypoints.count_labelled(finite)}
+    return record
 
 
 def without(record: Record, keys: Iterable[str]) -> Record:
@@ -133,7 +148,7 @@ class _SafeNames:
         return unique + (ending if re.fullmatch(r"\.\w{1,8}", ending) and ending != ".json" else "")
 
 
-def category_table(dataset: Dataset, keep_ids: bool) -> list[Record]:
+def _category_table(dataset: Dataset, keep_ids: bool) -> list[Record]:
     """A record for each class index, with all that the source's tables say of the class.
 
     With `keep_ids`, the source's ids stay if they are integers and all files agree on them, and

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
+from cocoshard.base.problems import Note
 from cocoshard.base.values import Record
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Tree
@@ -27,7 +28,7 @@ class Reader(Protocol):
     def detect(self, tree: Tree) -> bool:
         """Whether the source may be in this format, by its files' names."""
 
-    def read(self, listing: Listing) -> Iterator[CocoText]: ...
+    def read(self, listing: Listing, note: Note) -> Iterator[CocoText]: ...
 
 
 class Writer(Protocol[Image_contra]):

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from cocoshard.gallery.sampling import (
     problems_by_image,
     spread,
 )
-from cocoshard.join.source import Source, no_rows_error
+from cocoshard.join.source import no_rows_error
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.schema.arrays import indices, rows_of
 
@@ -155,11 +155,11 @@ class _Reader:
 def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
     source = prepared.source
     problems, scan = list(prepared.problems), Scan(source.splits)
-    rows = Counter(source.rows.source_splits)
-    positions = range(len(source.rows))
-    picked = positions if whole else _sample(source, problems_by_image(problems), limit)
+    splits = {row: split for split, own in prepared.splits.items() for row in own.tolist()}
+    rows = Counter(splits.values())
+    picked = list(splits) if whole else _sample(prepared, problems_by_image(problems), limit)
     with progress("Reading", len(picked)) as advance:
-        for split, group in groupby(picked, source.rows.source_splits.__getitem__):
+        for split, group in groupby(picked, splits.__getitem__):
             places = {source.rows.ids[position]: position for position in group}
             rows[split] -= len(places)
             for batch in prepared.batches(
@@ -184,16 +184,17 @@ def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
     )
 
 
-def _sample(source: Source, doubtful: Iterable[ImageKey], limit: int) -> list[int]:
+def _sample(prepared: Prepared, doubtful: Iterable[ImageKey], limit: int) -> list[int]:
     """Rows known to be doubtful, then others from all over each split, as the budget allows."""
-    rows = source.rows
+    rows = prepared.source.rows
     keys = zip(rows.source_splits, map(id_text, rows.ids), strict=True)
     positions: dict[ImageKey, int] = {key: position for position, key in enumerate(keys)}
     flagged = [positions[key] for key in doubtful if key in positions][: -(-limit // 2)]
-    splits = groupby(range(len(rows)), rows.source_splits.__getitem__)
-    order = list(dict.fromkeys([*flagged, *in_turns([spread(list(g)) for _, g in splits])]))
+    splits = [own.tolist() for own in prepared.splits.values()]
+    order = list(dict.fromkeys([*flagged, *in_turns(map(spread, splits))]))
     costs = np.cumsum((rows.image_bytes() + _JSON_COST * rows.annotation_bytes)[order])
-    return sorted(order[: max(limit, int(np.searchsorted(costs, SCAN_BYTES)))])
+    picked = set(order[: max(limit, int(np.searchsorted(costs, SCAN_BYTES)))])
+    return [row for row in chain.from_iterable(splits) if row in picked]
 
 
 def _rows(prepared: Prepared, chosen: Sequence[Candidate]) -> Iterator[Shown]:

@@ -110,8 +110,9 @@ def _picture(contents: Contents, doubtful: dict[ImageKey, list[Problem]], shown:
     if scene.picture is None:
         notes.append(["not-drawn", "the picture is damaged, or too large to decode here"])
     suspects = {problem.id for problem in problems if problem.code.startswith("doubtful-")}
-    # The larger count, since a source with instances and panoptic data has each thing twice.
-    labels = Counter(row["objects"]["category"]) | Counter(row.get("segments", {}).get("category"))
+    # As `counted_objects` counts: a source with instances and panoptic data has each thing twice.
+    labels = Counter(row["objects"]["category"])
+    labels += Counter(c for c in row.get("segments", {}).get("category", ()) if c not in labels)
     return {
         "split": split,
         "id": _text(row["image_id"]),

@@ -14,6 +14,7 @@ from cocoshard.base.values import Record, id_text
 from cocoshard.drawing.scene import Legend
 from cocoshard.schema.arrays import Indices
 from cocoshard.schema.extra import RowExtra
+from cocoshard.schema.objects import counted_objects
 
 # An image as problems name it: its split in the source, and its id as text.
 ImageKey: TypeAlias = tuple[str | None, str]
@@ -49,10 +50,9 @@ class Scan:
             column = table[name].combine_chunks()
             for found, more in zip(labels, column.field("category").to_pylist(), strict=True):
                 found.update(more)
-            categories = column.field("category").flatten().to_numpy()
-            boxes = column.field("bbox").flatten().flatten().to_numpy().reshape(-1, 4)
-            self.classes[split].update(categories.tolist())
-            self.sizes[split].update(zip(categories.tolist(), _bins(boxes).tolist(), strict=True))
+        categories, boxes = counted_objects(table)
+        self.classes[split].update(categories.tolist())
+        self.sizes[split].update(zip(categories.tolist(), _bins(boxes).tolist(), strict=True))
         ids, extras = table["image_id"].to_pylist(), table["extra"].to_pylist()
         for image_id, extra, found, place in zip(ids, extras, labels, places, strict=True):
             key = self.key_of(split, image_id, extra)

@@ -10,21 +10,21 @@ import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SourceOptions
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, Report
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Report
 from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, counted, shown
-from cocoshard.base.values import Record, id_text, is_int_text
+from cocoshard.base.values import Record, is_int_text
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.layout import AnnotationFile
-from cocoshard.formats.coco.survey import NO_ID
 from cocoshard.formats.registry import read_annotations
+from cocoshard.join.file_checks import check_annotation_ids, judge_geometry
 from cocoshard.join.image_files import Images, find_images
 from cocoshard.join.rows import FileRows, Rows
 from cocoshard.join.table_columns import TableColumns, join_metadata
+from cocoshard.join.unreadable_paths import report_unreadable
 from cocoshard.schema.arrays import Indices, indices
 from cocoshard.schema.columns import ROW_COLUMNS, Kind, RowSchema, SourceFile
-from cocoshard.schema.fields import parse_record
 from cocoshard.schema.labels import class_names, extend_labels
 
 
@@ -40,9 +40,14 @@ class Source:
     # The metadata table's key, and the dataset's name for each of its columns.
     table_key: str | None
     table_columns: dict[str, str | None]
+    # The splits that each metadata table is for, by its path.
+    table_splits: dict[str, set[str]]
     # By split, then by id.
     rows: Rows
+    # Whether a file's name or an option names any split.
+    names_splits: bool
     problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
     # The JSON files and tables that all of this was read from.
     inputs: tuple[Entry, ...]
 
@@ -54,17 +59,19 @@ class Source:
 @gc_paused()
 def read_source(listing: Listing) -> Source:
     problems: list[Problem] = []
-    report = problems.append
-    annotation_files, schema = read_annotations(listing)
-    images = find_images(listing, annotation_files, report)
+    notes: list[str] = []
+    report, note = problems.append, notes.append
+    annotation_files, schema = read_annotations(listing, note)
+    report_unreadable(listing, annotation_files, report, note)
+    images = find_images(listing, annotation_files, report, note)
     taken = ROW_COLUMNS | {field.name for field in schema.image_extras}
-    metadata = join_metadata(listing, annotation_files, images, taken, report)
+    metadata = join_metadata(listing, annotation_files, images, taken, report, note)
     schema = replace(
         schema, metadata=tuple(pa.field(n, c.type) for n, c in metadata.columns.items())
     )
-    files = tuple(_source_files(annotation_files, report))
+    files = tuple(_source_files(annotation_files, listing.options.bbox_format, report, note))
     for file in annotation_files:
-        _check_annotation_ids(file, report)
+        check_annotation_ids(file, report)
     kept = _kept_items(images, metadata, listing.options.only_listed, report)
     if not kept:
         raise no_rows_error(listing.location, problems)
@@ -77,11 +84,14 @@ def read_source(listing: Listing) -> Source:
         {file.path: file.document.tables for file in annotation_files},
         metadata.key,
         metadata.names,
+        metadata.splits,
         _rows(schema, annotation_files, files, images, metadata, kept),
+        any(file.is_named for file in annotation_files),
         tuple(problems),
+        tuple(map(as_unicode, notes)),
         tuple(
             listing.tree.files[path]
-            for path in [*(f.path for f in annotation_files), *metadata.paths]
+            for path in [*(f.path for f in annotation_files), *metadata.splits]
         ),
     )
 
@@ -98,7 +108,7 @@ def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
 
 
 def _source_files(
-    annotation_files: Sequence[AnnotationFile], report: Report
+    annotation_files: Sequence[AnnotationFile], box_format: str | None, report: Report, note: Note
 ) -> Iterator[SourceFile]:
     roles: Counter[tuple[str, str]] = Counter()
     led: set[tuple[str, Kind]] = set()
@@ -109,12 +119,20 @@ def _source_files(
         kinds = {Kind(kind) for kind in np.flatnonzero(np.bincount(document.kinds)).tolist()}
         usual_for = frozenset(kind for kind in kinds if (file.split, kind) not in led)
         led.update((file.split, kind) for kind in kinds)
-        names = class_names(file.path, document.tables, document.category_uses, report)
+        names = class_names(file.path, document.tables, document.category_uses, report, note)
         # The two columns of category ids need not have one type.
         by_value: dict[Any, str] = dict(names)
         by_value.update((int(k), v) for k, v in names.items() if k and is_int_text(k))
         role = file.task if number == 1 else f"{file.task}_{number}"
-        yield SourceFile(file.path, file.split, file.task, role, usual_for, by_value)
+        yield SourceFile(
+            file.path,
+            file.split,
+            file.task,
+            role,
+            usual_for,
+            by_value,
+            *judge_geometry(file, box_format, report, note),
+        )
 
 
 def _kept_items(
@@ -184,34 +202,3 @@ def _file_rows(source: AnnotationFile, file: SourceFile, rows: Indices) -> FileR
         annotation_rows[annotations],
         document.kinds[annotations],
     )
-
-
-def _check_annotation_ids(file: AnnotationFile, report: Report) -> None:
-    document = file.document
-    for record in _parsed(file, np.flatnonzero(document.owners < 0)):
-        own_id = "" if record.get("id") is None else id_text(record["id"])
-        message = (
-            f"annotation {own_id or 'without an id'} is left out: its image "
-            f"{shown(record.get('image_id'))} is not listed"
-        )
-        report(Problem(Code.ORPHAN_ANNOTATION, file.path, own_id, message, file.split))
-    for kind in np.flatnonzero(np.bincount(document.kinds)):
-        positions = np.flatnonzero((document.kinds == kind) & (document.id_codes != NO_ID))
-        ordered = np.sort(document.id_codes[positions])
-        if not (ordered[1:] == ordered[:-1]).any():
-            continue
-        _, firsts = np.unique(document.id_codes[positions], return_index=True)
-        for record in _parsed(file, np.delete(positions, firsts)):
-            own_id, image_id = id_text(record["id"]), id_text(record.get("image_id"))
-            message = f"the annotation id {own_id} is used again on image {image_id}; both are kept"
-            report(
-                Problem(
-                    Code.REPEATED_ANNOTATION_ID, file.path, own_id, message, file.split, image_id
-                )
-            )
-
-
-def _parsed(file: AnnotationFile, positions: Indices) -> Iterator[Record]:
-    for start in range(0, len(positions), 4096):
-        for text in file.document.annotations.take(positions[start : start + 4096]).read():
-            yield parse_record(text, file.path)

@@ -1,38 +1,44 @@
-"""Which split each row goes to: its source's, or one chosen by ratios or by a column."""
+"""Which split each row goes to: its source's, its folder's, or one chosen by ratios or a column."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import combinations, pairwise
-
-import xxhash
+from itertools import pairwise
+from typing import NamedTuple
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
-from cocoshard.base.problems import Code, Problem, Report
-from cocoshard.base.split_names import split_name, split_order
-from cocoshard.base.text import listed, shown
+from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
+from cocoshard.base.split_names import folder_split, split_name, split_order
+from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.base.values import id_text
+from cocoshard.dataset.row_index import IndexedRows
+from cocoshard.join.balance import assign_groups
+from cocoshard.join.copies import content_hashes, linked_keys
 from cocoshard.join.source import Source
+from cocoshard.metadata.keys import roboflow_original
 from cocoshard.schema.arrays import Indices, indices
 from cocoshard.schema.fields import parse_record
 
 _MOST_SPLITS = 100
-# Close enough, as a share of all rows. Stopping here leaves the seed its say.
-_TOLERANCE = 0.005
-_MOST_EXCHANGES = 200
-_MOST_SIZES = 200
+
+
+class Settled(NamedTuple):
+    """Where the last commit, divided by the same options, has its groups and its rows."""
+
+    groups: Mapping[str, str]
+    rows: IndexedRows | None
 
 
 def assign_splits(
-    source: Source, options: SplitOptions, settled: Mapping[str, str], report: Report
+    source: Source, options: SplitOptions, settled: Settled, report: Report, note: Note
 ) -> tuple[dict[str, Indices], dict[str, str]]:
     """Each split's positions in the source's rows, and the split of each group."""
-    splits = source.rows.source_splits
+    splits = _by_folder(source, note if options.column is None else ignore_note)
     groups: dict[str, str] = {}
     if options.column is not None:
-        splits = _by_column(source, options.column, report)
+        splits = _by_column(source, splits, options.column, report)
     elif options.ratios:
-        splits, groups = _by_ratios(source, options, settled, report)
+        splits, groups = _by_ratios(source, splits, options, settled, report, note)
     members = defaultdict(list)
     for row, split in enumerate(splits):
         members[split].append(row)
@@ -45,17 +51,40 @@ def assign_splits(
     return {s: indices(members[s]) for s in sorted(members, key=split_order)}, groups
 
 
-def missing_classes(counts: Mapping[str, Mapping[str, int]], location: str) -> Iterator[Problem]:
-    """`counts` holds each split's objects by class name."""
+def missing_classes(
+    counts: Mapping[str, Mapping[str, int]], options: SplitOptions, location: str
+) -> Iterator[Problem]:
+    """After a division. `counts` holds each split's objects by class name."""
     used = dict.fromkeys(name for classes in counts.values() for name in classes)
-    for split, classes in counts.items():
-        for name in used if any(counts.values()) else ():
+    advice = "; another --seed may help" * bool(options.ratios)
+    for split, classes in counts.items() if options else ():
+        for name in used:
             if name not in classes:
-                message = f"the {split} split has no {shown(name)}; another --seed may help"
+                message = f"the {split} split has no {shown(name)}{advice}"
                 yield Problem(Code.CLASS_MISSING_FROM_SPLIT, location, name, message, split)
 
 
-def _by_column(source: Source, column: str, report: Report) -> list[str]:
+def _by_folder(source: Source, note: Note) -> list[str]:
+    """Images are often sorted into `train/` and `val/` while their JSON is left whole."""
+    splits = source.rows.source_splits
+    if source.names_splits:
+        return splits
+    folders = [entry.path.rpartition("/")[0] for entry in source.rows.image_files]
+    meanings = {folder: folder_split(folder.split("/")) for folder in dict.fromkeys(folders)}
+    named = sorted(set(filter(None, meanings.values())), key=split_order)
+    if len(named) < 2:
+        return splits
+    rest = ", and the others are in train" * (None in meanings.values())
+    note(
+        f"{source.files[0].path} names no split, and its images lie in folders for "
+        f"{listed(named)}, so "
+        f"those are the splits{rest}. {flag('--annotations', f'train={source.files[0].path}')} "
+        "keeps them together."
+    )
+    return [meanings[folder] or "train" for folder in folders]
+
+
+def _by_column(source: Source, own: list[str], column: str, report: Report) -> list[str]:
     values = _column_values(source, column, "--split-column")
     names = {value: split_name(value) for value in set(values) if value}
     if len(names) > _MOST_SPLITS:
@@ -63,7 +92,7 @@ def _by_column(source: Source, column: str, report: Report) -> list[str]:
             f"The column {shown(column)} has {len(names):,} values, too many for splits. "
             "To keep each in one split, use --group-by with --split-ratios."
         )
-    splits = list(source.rows.source_splits)
+    splits = list(own)
     for row, value in enumerate(values):
         if value:
             splits[row] = names[value]
@@ -74,38 +103,112 @@ def _by_column(source: Source, column: str, report: Report) -> list[str]:
 
 
 def _by_ratios(
-    source: Source, options: SplitOptions, settled: Mapping[str, str], report: Report
+    source: Source,
+    own: list[str],
+    options: SplitOptions,
+    settled: Settled,
+    report: Report,
+    note: Note,
 ) -> tuple[list[str], dict[str, str]]:
-    splits = list(source.rows.source_splits)
-    divided = splits[0] if len(set(splits)) == 1 else "train"
-    if divided not in splits:
+    divided = own[0] if len(set(own)) == 1 else "train"
+    if divided not in own:
         raise SourceError(
             f"--split-ratios divides the train split, and {source.location} has only "
-            f"{listed(source.splits)}. Name one with --annotations train=FILE."
+            f"{listed(dict.fromkeys(own))}. Name one with --annotations train=FILE."
         )
     ratios: dict[str, float] = defaultdict(float)
     for name, share in options.ratios:
         ratios[split_name(name)] += share
-    groups = _groups(source, options.group_by, divided, report)
-    sizes = Counter(group for group, split in zip(groups, splits, strict=True) if split == divided)
-    # A group that the source has in another split must follow it there, or it would leak.
-    pinned = {g: s for g, s in zip(groups, splits, strict=True) if s != divided and g in sizes}
-    known = {**pinned, **settled} if options.group_by else dict(settled)
-    known |= assign_groups(sizes, known, ratios, options.seed)
-    splits = [known[g] if s == divided else s for g, s in zip(groups, splits, strict=True)]
+    groups = _groups(source, own, options.group_by, divided, report)
+    hashes = content_hashes(source.rows.image_files, settled.rows)
+    rows = [row for row, split in enumerate(own) if split == divided]
+    places: list[str | None] = list(own)
+    for row, place in zip(
+        rows, _settled_places(source, rows, groups, hashes, settled), strict=True
+    ):
+        places[row] = place
+    # Elsewhere than among the divided rows, one name need not be one image.
+    keys = [
+        g if s == divided or g.startswith("group:") else None
+        for g, s in zip(groups, own, strict=True)
+    ]
+    units = _units(source.rows.names, keys, hashes, rows, note)
+    # What is new follows the rest of its unit, also into a split of the source's, or it would leak.
+    homes: dict[str, str] = {}
+    for row in sorted(range(len(own)), key=lambda row: own[row] != divided):
+        if place := places[row]:
+            homes.setdefault(units[row], place)
+    homes |= assign_groups(Counter(units[row] for row in rows), homes, ratios, options.seed)
+    splits = [place or homes[unit] for place, unit in zip(places, units, strict=True)]
+    if parted := [row for row in rows if splits[row] != homes[units[row]]]:
+        note(
+            f"{counted(len(parted), 'image')} stay in another split than a copy of theirs, such as "
+            f"{shown(source.rows.names[parted[0]])}, since a rebuild moves nothing. Another --seed "
+            "divides afresh."
+        )
+    if empty := ratios.keys() - set(splits):
+        note(f"There are too few images or groups to give {listed(sorted(empty))} any.")
     if options.group_by:
         _report_leaks(source, groups, splits, report)
-    return splits, known
+    return splits, {**settled.groups, **{groups[row]: splits[row] for row in rows}}
 
 
-def _groups(source: Source, column: str | None, divided: str, report: Report) -> list[str]:
+def _settled_places(
+    source: Source, rows: list[int], groups: list[str], hashes: list[bytes | None], settled: Settled
+) -> Iterator[str | None]:
+    """A row's group decides, then its image's bytes, and only then its name, which tools change."""
+    by_name: dict[str, str] = {}
+    by_content: dict[bytes | None, dict[str, str]] = defaultdict(dict)
+    if old := settled.rows:
+        for name, content, split in zip(old.file_names, old.image_hashes, old.splits, strict=True):
+            by_content[content][name] = split
+            by_name.setdefault(name, split)
+    for row in rows:
+        name, group, copies = source.rows.names[row], groups[row], by_content.get(hashes[row], {})
+        known = copies.get(name) or next(iter(copies.values()), None)
+        if group.startswith("group:"):
+            yield (
+                settled.groups.get(group)
+                or known
+                or (None if settled.groups else by_name.get(name))
+            )
+        else:
+            yield known or settled.groups.get(group) or by_name.get(name)
+
+
+def _units(
+    names: list[str],
+    groups: list[str | None],
+    hashes: list[bytes | None],
+    divided: list[int],
+    note: Note,
+) -> list[str]:
+    """A key for each row, which its group and all copies of its image share."""
+    originals = (roboflow_original(name) for name in names)
+    units = linked_keys(groups, [hashes, list(originals)])
+    largest = max(Counter(units[row] for row in divided).values())
+    alone = linked_keys(groups, [])
+    if largest > 0.9 * len(divided) and largest > max(
+        Counter(alone[row] for row in divided).values()
+    ):
+        note(
+            "Nearly all images are copies of one another or grouped with one, so copies were not "
+            "kept together."
+        )
+        return alone
+    return units
+
+
+def _groups(
+    source: Source, own: list[str], column: str | None, divided: str, report: Report
+) -> list[str]:
     # By name and not by id, because tools renumber images each time they export.
     alone = [f"image:{name}" for name in source.rows.names]
     if column is None:
         return alone
     values = _column_values(source, column, "--group-by")
     for row, value in enumerate(values):
-        if not value and source.rows.source_splits[row] == divided:
+        if not value and own[row] == divided:
             fault = f"has no {shown(column)}, and is a group of its own"
             report(_problem(source, row, Code.NO_SPLIT_VALUE, fault))
     return [f"group:{value}" if value else own for value, own in zip(values, alone, strict=True)]
@@ -144,66 +247,3 @@ def _problem(source: Source, row: int, code: Code, fault: str) -> Problem:
     split, image_id = source.rows.source_splits[row], id_text(source.rows.ids[row])
     file = next(file for file in source.files if file.split == split)
     return Problem(code, file.path, image_id, f"image {image_id} {fault}", split, image_id)
-
-
-def assign_groups(
-    sizes: Mapping[str, int], settled: Mapping[str, str], ratios: Mapping[str, float], seed: int
-) -> dict[str, str]:
-    """The split of each group that is not `settled` in one already."""
-    total = sum(sizes.values())
-    needs = {split: share * total for split, share in ratios.items()}
-    for group, size in sizes.items():
-        if settled.get(group) in needs:
-            needs[settled[group]] -= size
-    fresh = sorted(
-        (group for group in sizes if group not in settled),
-        key=lambda group: (xxhash.xxh3_64_intdigest(f"{seed}:{group}".encode()), group),
-    )
-    members: dict[str, list[str]] = {split: [] for split in ratios}
-    for group in fresh:
-        split = max(needs, key=needs.__getitem__)
-        members[split].append(group)
-        needs[split] -= sizes[group]
-    for _ in range(_MOST_EXCHANGES):
-        is_close = max(map(abs, needs.values())) <= max(1, _TOLERANCE * total)
-        if is_close or not _exchange(members, needs, sizes):
-            break
-    _fill_empty(members, {settled[group] for group in sizes if group in settled}, sizes)
-    return {group: split for split, groups in members.items() for group in groups}
-
-
-def _exchange(
-    members: dict[str, list[str]], needs: dict[str, float], sizes: Mapping[str, int]
-) -> bool:
-    """Make the move or swap that lowers the squared error most, if any does."""
-    offers: dict[str, dict[int, str | None]] = {
-        split: {0: None, **{sizes[group]: group for group in groups[-_MOST_SIZES:]}}
-        for split, groups in members.items()
-    }
-    best, gain = None, 1e-9
-    for a, b in combinations(members, 2):
-        for given in offers[a]:
-            for taken in offers[b]:
-                shift = given - taken
-                if (saved := shift * (needs[b] - needs[a] - shift)) > gain:
-                    best, gain = (a, b, given, taken), saved
-    if best is None:
-        return False
-    a, b, given, taken = best
-    for source, target, size in ((a, b, given), (b, a, taken)):
-        if (group := offers[source][size]) is not None:
-            members[source].remove(group)
-            members[target].append(group)
-            needs[source] += size
-            needs[target] -= size
-    return True
-
-
-def _fill_empty(members: dict[str, list[str]], in_use: set[str], sizes: Mapping[str, int]) -> None:
-    """A split that was asked for is better too large than absent."""
-    for split, groups in members.items():
-        spare = [g for name, g in members.items() if len(g) + (name in in_use) > 1 and g]
-        if not groups and split not in in_use and spare:
-            donor = max(spare, key=len)
-            groups.append(min(donor, key=sizes.__getitem__))
-            donor.remove(groups[0])

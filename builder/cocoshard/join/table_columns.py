@@ -1,6 +1,5 @@
 """Joining the metadata table to the images."""
 
-import logging
 import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import Report
+from cocoshard.base.problems import Note, Report
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
@@ -20,7 +19,7 @@ from cocoshard.metadata.table import TABLE_SUFFIXES, Table, read_table
 from cocoshard.schema.fields import extra_field
 from cocoshard.schema.inferred_types import InferredType
 
-_TABLE_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+TABLE_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 # A key column of one of these names would only repeat the row's own.
 _OWN_KEYS = ("file_name", "image_id")
 
@@ -29,7 +28,8 @@ _OWN_KEYS = ("file_name", "image_id")
 class TableColumns:
     """The tables' columns, with an item for each image."""
 
-    paths: list[str] = field(default_factory=list)
+    # The splits that each table is for, by its path.
+    splits: dict[str, set[str]] = field(default_factory=dict)
     key: str | None = None
     # Each column's name in the dataset by its name in the table, in the table's order.
     # The key has none if the row's own column shows it.
@@ -46,24 +46,29 @@ def join_metadata(
     images: Images,
     taken: Collection[str],
     report: Report,
+    note: Note,
 ) -> TableColumns:
-    count = len(images.ids)
+    count, options = len(images.ids), listing.options
     tables = []
     keys: list[str] = []
     rows: list[int | None] = [None] * count
-    for path, splits in _find_tables(listing, files, images).items():
-        table = read_table(listing.tree.files[path], listing.options.metadata_key)
+    found = _find_tables(listing, files, images, note)
+    for path, splits in found.items():
+        table = read_table(
+            listing.tree.files[path], options.metadata_key, options.metadata_encoding, note
+        )
         items = [item for item, split in enumerate(images.splits) if split in splits]
-        for item, row in match_rows(table, images, items, report).items():
-            rows[item] = len(keys) + row
-        tables.append(table)
-        keys += table.keys
+        chosen = match_rows(table, images, items, report, note)
+        # Rows that join nothing, such as one of units, do not decide a column's type.
+        joined = {row: len(keys) + n for n, row in enumerate(sorted(set(chosen.values())))}
+        for item, row in chosen.items():
+            rows[item] = joined[row]
+        tables.append(table.take(list(joined)))
+        keys += tables[-1].keys
     if not tables:
         return TableColumns(has_row=[True] * count, keys=[None] * count)
     key = tables[0].key
-    metadata = TableColumns(
-        [t.name for t in tables], key, has_row=[row is not None for row in rows]
-    )
+    metadata = TableColumns(found, key, has_row=[row is not None for row in rows])
     positions = pa.array(rows, pa.int64())
     headers = list(dict.fromkeys(key if c == t.key else c for t in tables for c in t.columns))
     for header in headers:
@@ -74,7 +79,7 @@ def join_metadata(
         column = (
             pa.array(list(map(as_unicode, keys)), pa.string())
             if header == key
-            else _column(tables, header)
+            else _column(tables, header, header in listing.text_columns, note)
         )
         metadata.columns[name] = column.take(positions)
     metadata.keys = _unshown_keys(metadata, images, rows, keys)
@@ -82,7 +87,7 @@ def join_metadata(
 
 
 def _find_tables(
-    listing: Listing, files: Sequence[AnnotationFile], images: Images
+    listing: Listing, files: Sequence[AnnotationFile], images: Images, note: Note
 ) -> dict[str, set[str]]:
     """Each table's path, and the splits whose JSON or images lie beside or below it."""
     if listing.metadata is not None:
@@ -92,8 +97,9 @@ def _find_tables(
             )
         return {listing.metadata: {file.split for file in files}}
     tables: dict[str, set[str]] = {}
-    named = (path for path in listing.tree.files if path[-16:].lower().endswith(_TABLE_NAMES))
-    for path in sorted(p for p in named if posixpath.basename(p).lower() in _TABLE_NAMES):
+    named = (path for path in listing.tree.files if path[-16:].lower().endswith(TABLE_NAMES))
+    found = (path for path in named if posixpath.basename(path).lower() in TABLE_NAMES)
+    for path in sorted(found, key=lambda path: (_is_workbook(path), path)):
         folder = as_prefix(posixpath.dirname(path))
         homes = [(file, images.folders.get(file.path)) for file in files]
         splits = {
@@ -101,7 +107,11 @@ def _find_tables(
             for f, root in homes
             if f.path.startswith(folder) or (root and root.home.startswith(folder))
         }
-        if rivals := [other for other, others in tables.items() if others & splits]:
+        rivals = [other for other, others in tables.items() if others & splits]
+        if rivals and _is_workbook(path) and not _is_workbook(rivals[0]):
+            note(f"{rivals[0]} was joined, and {path} was not. --metadata chooses the table.")
+            continue
+        if rivals:
             raise SourceError(
                 f"Found the tables {listed([*rivals, path])}. Choose one with --metadata."
             )
@@ -112,19 +122,25 @@ def _find_tables(
             f"--only-listed and --metadata-key need a table, and {listing.location} has no "
             "metadata.csv. Name the table with --metadata."
         )
-    if not tables:
-        _mention_other_tables(listing)
+    _mention_other_tables(listing, tables, note)
     return tables
 
 
-def _mention_other_tables(listing: Listing) -> None:
+def _is_workbook(path: str) -> bool:
+    return path.lower().endswith(".xlsx")
+
+
+def _mention_other_tables(listing: Listing, joined: Collection[str], note: Note) -> None:
     """Not a problem, since such a file may have nothing to do with the images."""
-    others = sorted(path for path in listing.tree.files if path.endswith((".csv", ".CSV", ".tsv")))
+    endings, exports = (".csv", ".CSV", ".tsv", ".xlsx", ".xls", ".ods"), listing.tree.exports
+    others = (
+        []
+        if joined
+        else [p for p in listing.tree.files if p.endswith(endings) and not p.startswith(exports)]
+    )
     if others:
-        logging.getLogger("cocoshard").info(
-            "Not joined: %s. To add a table's columns, name it with --metadata.",
-            listed(map(shown, others), 3),
-        )
+        names = listed(map(shown, sorted(others)), 3)
+        note(f"Not joined: {names}. To add a table's columns, name it with --metadata.")
 
 
 def _free_name(header: str, taken: Collection[str], others: Collection[str]) -> str:
@@ -134,19 +150,19 @@ def _free_name(header: str, taken: Collection[str], others: Collection[str]) -> 
     return name
 
 
-def _column(tables: Sequence[Table], header: str) -> pa.Array:
+def _column(tables: Sequence[Table], header: str, as_text: bool, note: Note) -> pa.Array:
     def cells(typed: bool) -> list[Any]:
         columns = (
             [None] * len(t.keys)
             if header not in t.columns
-            else t.typed(header)
+            else t.typed(header, note)
             if typed
             else t.text(header)
             for t in tables
         )
         return [cell for column in columns for cell in column]
 
-    values = cells(typed=True)
+    values = cells(typed=not as_text)
     kind = InferredType().add(values).arrow_type()
     if kind is not None and not pa.types.is_nested(kind):
         return pa.array(values, kind)

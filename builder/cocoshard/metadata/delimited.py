@@ -1,4 +1,4 @@
-"""CSV and TSV as people and spreadsheets save them. A column gets a type if no value changes."""
+"""CSV and TSV as people and spreadsheets save them."""
 
 import codecs
 import csv
@@ -6,25 +6,16 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.text import shown
-from cocoshard.base.values import EXACT_FLOAT, is_int_text
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
-# An exponent needs a fraction or a sign, since 12E3 is more often a code.
-_DECIMAL = re.compile(
-    r"-?(?:(?:0|[1-9][0-9]*)?\.[0-9]+(?:[eE][-+]?[0-9]{1,3})?|[1-9](?:[eE][-+][0-9]{1,3}))"
-)
-_COMMA_DECIMAL = re.compile(r"-?[0-9][0-9.]*,[0-9]+")
-_POINT_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
-_BOOLEANS = {"true": True, "false": False}
 
 
 @dataclass(frozen=True)
@@ -45,21 +36,22 @@ def unguard_formula(text: str) -> str:
     return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
-def decode_text(data: bytes, name: str) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise SourceError(f"{name} is a spreadsheet workbook, not text. Save it as CSV.")
+def decode_text(data: bytes, name: str, encoding: str | None) -> tuple[str, bool]:
+    """The text, and whether it was taken for Windows-1252. A BOM outweighs `encoding`."""
     if data.startswith(b"version https://git-lfs"):
         raise SourceError(f"{name} is a Git LFS pointer, not the table. Run `git lfs pull`.")
-    encoding = json.detect_encoding(data)
+    detected = json.detect_encoding(data)
+    chosen = encoding if encoding and detected == "utf-8" else detected
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        return data.decode(chosen).lstrip("\ufeff"), False
     except UnicodeDecodeError as error:
-        if encoding.startswith("utf-8"):
+        if not encoding and detected.startswith("utf-8"):
             with suppress(UnicodeDecodeError):
-                return data.removeprefix(codecs.BOM_UTF8).decode("cp1252")
+                return data.removeprefix(codecs.BOM_UTF8).decode("cp1252"), True
         raise SourceError(
-            f"{name} is not UTF-8, UTF-16 or Windows-1252 text (byte {error.start:,}). "
-            "Save it as UTF-8."
+            f"{name} is not {encoding or 'UTF-8, UTF-16 or Windows-1252'} text (byte "
+            f"{error.start:,}). "
+            "Save it as UTF-8, or name its encoding with --metadata-encoding."
         ) from None
 
 
@@ -124,49 +116,3 @@ def _find_header(text: str, is_key: Callable[[str], bool]) -> tuple[str, int]:
         except csv.Error:
             continue
     return max(ranked, key=lambda item: item[0])[1:]
-
-
-def text_cells(cells: Sequence[str]) -> list[str | None]:
-    meanings = {cell: unguard_formula(cell) if cell.strip() else None for cell in set(cells)}
-    return list(map(meanings.__getitem__, cells))
-
-
-def typed_cells(cells: Sequence[str], decimal_comma: bool) -> list[Any]:
-    filled = {cell: bare.replace("\u2212", "-") for cell in set(cells) if (bare := cell.strip())}
-    meanings = _booleans(filled) or _numbers(filled)
-    if not meanings and decimal_comma and not any("." in cell for cell in filled):
-        meanings = _numbers({cell: bare.replace(",", ".") for cell, bare in filled.items()})
-    return list(map(meanings.get, cells)) if meanings else text_cells(cells)
-
-
-def has_decimal_comma(cells: Sequence[str]) -> bool:
-    return any("," in cell and _COMMA_DECIMAL.fullmatch(cell.strip()) for cell in cells)
-
-
-def may_group_thousands(cells: Sequence[str]) -> bool:
-    """Whether there are points, and each could be the one in a German 1.200."""
-    return any("." in cell for cell in cells) and all(
-        _POINT_GROUPED.fullmatch(cell.strip()) for cell in cells if "." in cell
-    )
-
-
-def _booleans(cells: dict[str, str]) -> dict[str, Any]:
-    if all(bare.lower() in _BOOLEANS for bare in cells.values()):
-        return {cell: _BOOLEANS[bare.lower()] for cell, bare in cells.items()}
-    return {}
-
-
-def _numbers(cells: dict[str, str]) -> dict[str, Any]:
-    numbers: dict[str, Any] = {}
-    for cell, bare in cells.items():
-        if is_int_text(bare):
-            numbers[cell] = int(bare)
-        elif _DECIMAL.fullmatch(bare) and abs(float(bare)) != float("inf"):
-            numbers[cell] = float(bare)
-        else:
-            return {}
-    if all(type(number) is int for number in numbers.values()):
-        return numbers
-    if any(type(number) is int and abs(number) > EXACT_FLOAT for number in numbers.values()):
-        return {}
-    return {cell: float(number) for cell, number in numbers.items()}

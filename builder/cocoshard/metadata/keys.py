@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Protocol
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import Code, Problem, Report
+from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.split_names import exact_meaning, split_name
-from cocoshard.base.text import as_unicode, shown
+from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import same
 from cocoshard.files.image_lookup import folded
 from cocoshard.files.tree import Entry, path_parts
@@ -20,6 +20,7 @@ from cocoshard.metadata.table import Table
 _ROBOFLOW_NAME = re.compile(r"(.+)_(\w{3,4})\.rf\.[0-9a-z]+\.\w+")
 # Label Studio puts eight hex digits before the name of an upload.
 _UPLOAD_NAME = re.compile(r"[0-9a-f]{8}(?:-|__)(.+)")
+_NOT_IN_UPLOADS = re.compile(r"[^-\w.]")
 _PUNCTUATION = re.compile(r"\W+")
 
 
@@ -30,6 +31,7 @@ class ListedImages(Protocol):
     names: list[str]
     splits: list[str]
     image_files: list[Entry | None]
+    original_names: dict[str, str]
 
 
 class KeyIndex:
@@ -50,8 +52,12 @@ class KeyIndex:
         if not tails:
             return ()
         fits = self._tails.get(tails[0]) or next(filter(None, map(self._wholes.get, tails)), None)
-        if not fits:
-            fits = self._uploads.get(tails[-1])
+        if not fits and (fits := self._originals.get(tails[-1])):
+            return fits  # Each augmented copy.
+        if not fits and self._uploads:
+            # Label Studio also turns spaces into underscores, and drops brackets and the like.
+            valid = _NOT_IN_UPLOADS.sub("", tails[-1].replace(" ", "_"))
+            fits = self._uploads.get(tails[-1]) or self._uploads.get(valid)
         if not fits:
             return self._by_roboflow_name(tails[-1])
         return sorted(fits) if self.are_one_file(fits) else ()
@@ -118,12 +124,25 @@ class KeyIndex:
         return _grouped((form, item) for m, item in matches if m for form in _forms([folded(m[1])]))
 
     @cached_property
+    def _originals(self) -> dict[str, list[int]]:
+        names = ((self._images.original_names.get(self._images.names[i]), i) for i in self._items)
+        return _grouped(
+            (form, item) for name, item in names if name for form in _forms(_tails(name)[-1:])
+        )
+
+    @cached_property
     def _renamed(self) -> dict[str, list[int]]:
         names = ((folded(posixpath.basename(self._images.names[i])), i) for i in self._items)
         matches = ((_ROBOFLOW_NAME.fullmatch(name), item) for name, item in names)
         return _grouped(
             (form, item) for m, item in matches if m for form in (m[1], f"{m[1]}.{m[2]}")
         )
+
+
+def roboflow_original(name: str) -> str | None:
+    """What all of Roboflow's augmented copies of one upload have in common."""
+    found = _ROBOFLOW_NAME.fullmatch(posixpath.basename(name)) if ".rf." in name else None
+    return f"{found[1]}.{found[2]}" if found else None
 
 
 def _tails(path: str) -> list[str]:
@@ -170,7 +189,7 @@ def images_of_rows(table: Table, images: ListedImages, items: Sequence[int]) -> 
 
 
 def match_rows(
-    table: Table, images: ListedImages, items: Sequence[int], report: Report
+    table: Table, images: ListedImages, items: Sequence[int], report: Report, note: Note
 ) -> dict[int, int]:
     """The row of each image that has one."""
     matches = images_of_rows(table, images, items)
@@ -200,6 +219,22 @@ def match_rows(
         elif (first := chosen[fits[0]]) != row and _differ(table, first, row):
             fault = f"repeats line {table.lines[first]} with other values; skipped"
             _report_row(table, row, Code.METADATA_REPEATED_KEY, fault, report)
+    index = KeyIndex(images, items)
+    doubted = [
+        row
+        for row, fits in enumerate(matches)
+        if len(fits) > 1
+        and images.names[fits[0]] == images.names[fits[1]]
+        and not index.are_one_file(fits)
+    ]
+    if doubted:
+        note(
+            f"{table.name}: {counted(len(doubted), 'row')} went to several images of one name, "
+            "such as "
+            f"{shown(table.keys[doubted[0]])}. If these differ, put the folder in the key, "
+            "or add a "
+            "`split` column."
+        )
     return chosen
 
 

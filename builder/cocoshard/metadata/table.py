@@ -1,10 +1,10 @@
-"""Reading the per-image metadata table: CSV, TSV, JSON Lines or Parquet."""
+"""Reading the per-image metadata table: CSV, TSV, a workbook, JSON Lines or Parquet."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,20 +12,15 @@ import pyarrow as pa
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
+from cocoshard.base.problems import Note
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import dumps, id_text, loads
 from cocoshard.files.tree import Entry
-from cocoshard.metadata.delimited import (
-    decode_text,
-    has_decimal_comma,
-    may_group_thousands,
-    read_delimited,
-    text_cells,
-    typed_cells,
-    unguard_formula,
-)
+from cocoshard.metadata.cells import Convention, text_cells, typed_cells
+from cocoshard.metadata.delimited import decode_text, read_delimited, unguard_formula
+from cocoshard.metadata.workbook import WORKBOOK_STARTS, sheet_as_csv
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _KEYS = ("filename", "imageid")
 
 
@@ -39,7 +34,8 @@ class Table:
     lines: list[int]
     # JSON values; the cells of a CSV stay text until `typed` is asked for them.
     columns: dict[str, list[Any]]
-    delimiter: str | None = None
+    # Of a table whose cells are text.
+    convention: Convention | None = None
 
     @property
     def key_is_id(self) -> bool:
@@ -47,46 +43,73 @@ class Table:
 
     def text(self, column: str) -> list[str | None]:
         """A column as it was written, with blanks as None."""
-        if self.delimiter:
+        if self.convention:
             return text_cells(self.columns[column])
         return [None if value is None else id_text(value) for value in self.columns[column]]
 
-    def typed(self, column: str) -> list[Any]:
+    def typed(self, column: str, note: Note) -> list[Any]:
         cells = self.columns[column]
-        if not self.delimiter:
+        if not self.convention:
             return cells
-        if self.delimiter == ";" and may_group_thousands(cells) and self._has_decimal_commas:
-            return text_cells(cells)  # Beside 1,5, reading 1.200 as 1.2 would be a guess.
-        return typed_cells(cells, decimal_comma=self.delimiter == ";")
+        values, doubt = typed_cells(cells, self.convention)
+        if doubt:
+            cell, why = doubt
+            note(
+                f"{self.name}, line {self.lines[cells.index(cell)]}: {shown(cell)} under "
+                f"{shown(column)} {why}."
+            )
+        return values
 
-    @cached_property
-    def _has_decimal_commas(self) -> bool:
-        return any(map(has_decimal_comma, self.columns.values()))
+    def take(self, rows: Sequence[int]) -> "Table":
+        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        keys, lines = [self.keys[row] for row in rows], [self.lines[row] for row in rows]
+        return replace(self, keys=keys, lines=lines, columns=columns)
 
 
-def read_table(entry: Entry, key: str | None, key_remedy: str = "with --metadata-key") -> Table:
+def read_table(
+    entry: Entry,
+    key: str | None,
+    encoding: str | None,
+    note: Note,
+    key_remedy: str = "with --metadata-key",
+) -> Table:
     """`key_remedy` ends the advice for a table that has no key column."""
     data, name = entry.read_large(), entry.path
 
     def is_key(column: str) -> bool:
         return column == key or _plain(column) in (_KEYS if key is None else [_plain(key) or None])
 
-    delimiter = None
+    convention, is_guessed = None, False
     if data.startswith(b"PAR1"):
         columns, lines = _read_parquet(data, name)
     elif name.lower().endswith((".jsonl", ".ndjson")):
-        columns, lines = _read_json_lines(decode_text(data, name), name)
+        text, is_guessed = decode_text(data, name, encoding)
+        columns, lines = _read_json_lines(text, name)
     else:
-        text = read_delimited(decode_text(data, name), name, is_key)
-        cells = [[row[position] for row in text.rows] for position in range(len(text.header))]
-        named = [(h, c) for h, c in zip(text.header, cells, strict=True) if h or "".join(c).strip()]
-        columns, lines, delimiter = _uniquely_named(named), text.lines, text.delimiter
+        if data.startswith(WORKBOOK_STARTS):
+            text = sheet_as_csv(data, name, is_key, note)
+        else:
+            text, is_guessed = decode_text(data, name, encoding)
+        found = read_delimited(text, name, is_key)
+        cells = [[row[position] for row in found.rows] for position in range(len(found.header))]
+        named = [
+            (h, c) for h, c in zip(found.header, cells, strict=True) if h or "".join(c).strip()
+        ]
+        columns, lines = _uniquely_named(named), found.lines
+        convention = Convention.of(columns.values(), found.delimiter)
+    if is_guessed:
+        texts = map(str, chain(*columns.values(), columns, text.splitlines()))
+        note(
+            f"{name} is not Unicode, and was read as Windows-1252: it has "
+            f"{shown(next((cell for cell in texts if not cell.isascii()), ''))}. If that looks "
+            "wrong, name the encoding, such as --metadata-encoding gbk."
+        )
     key = _key_column(columns, name, key, is_key, key_remedy)
-    if delimiter:
+    if convention:
         keys = [unguard_formula(cell.strip()) for cell in columns[key]]
     else:
         keys = ["" if value is None else id_text(value).strip() for value in columns[key]]
-    return Table(name, key, keys, lines, columns, delimiter)
+    return Table(name, key, keys, lines, columns, convention)
 
 
 def _plain(column: str) -> str:

@@ -19,7 +19,7 @@ from cocoshard.schema.arrays import image_array, indices
 from cocoshard.schema.columns import Kind, RowSchema, SourceFile
 from cocoshard.schema.extra import note_places
 from cocoshard.schema.fields import RecordReader, parse_record
-from cocoshard.schema.image_header import Header, read_header
+from cocoshard.schema.image_header import Header, read_header, unreadable_kind
 from cocoshard.schema.images import RowImage, image_reader, to_row
 from cocoshard.schema.matching import Part
 
@@ -101,9 +101,7 @@ def _read_images(
         data = next(contents)
         mask = mask_entry and (next(contents), as_unicode(mask_entry.path))
         if (header := read_header(data)) is None:
-            is_pointer = data.startswith(b"version https://git-lfs")
-            what = "a Git LFS pointer; run `git lfs pull`" if is_pointer else "not an image"
-            message = f"is left out: {shown(rows.image_files[row].path)} is {what}"
+            message = f"is left out: {shown(rows.image_files[row].path)} is {unreadable_kind(data)}"
             report(_problem(rows, row, Code.UNREADABLE_IMAGE, message))
             continue
         if mask and read_header(mask[0]) is None:

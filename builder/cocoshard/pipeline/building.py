@@ -1,37 +1,39 @@
 """A build, from a listed source to a published commit."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
+
+import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, MissingFileError, SourceError, UsageError
 from cocoshard.base.options import PathLike, SplitOptions, StorageOptions
 from cocoshard.base.problems import Problem, require_none
 from cocoshard.base.temp_folder import TempFolder
-from cocoshard.base.text import as_unicode
-from cocoshard.base.values import Record, digest, dumps, id_text
+from cocoshard.base.text import as_unicode, counted, shown
+from cocoshard.base.values import digest, dumps
 from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
 from cocoshard.dataset.manifest import (
-    CocoFile,
     Format,
     Manifest,
-    Origin,
-    StoredSourceOptions,
     StoredSplitOptions,
     class_counts,
     converted,
 )
 from cocoshard.dataset.opening import Dataset, StoredProblem, encode_problems
+from cocoshard.dataset.row_index import copies_across_splits, decode_index, encode_index
 from cocoshard.dataset.transaction import Transaction, changing
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
 from cocoshard.join.source import Source, no_rows_error, read_source
 from cocoshard.join.splits import missing_classes
 from cocoshard.pipeline.local_runner import LocalRunner
+from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.planning import (
     DEFAULT_MAX_SHARD_SIZE,
     Byproducts,
@@ -40,13 +42,16 @@ from cocoshard.pipeline.planning import (
     plan_shards,
 )
 from cocoshard.pipeline.prepare import Prepared, ReadSource, prepare
+from cocoshard.pipeline.rebuilds import (
+    chosen_splitting,
+    mention_forgotten_options,
+    mention_other_images,
+    require_no_loss,
+)
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.locations import is_hub_url, open_store
 from cocoshard.storage.store import Store
-
-_MOST_FACTS = 30
-_LONGEST_FACT = 500
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class BuildSettings:
     # A Dask client.
     cluster: Any = None
     quiet: bool = False
+    allow_loss: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class BuildOutcome:
     manifest: Manifest
     shards_written: int
     problems: list[Problem]
+    notes: list[str]
 
 
 def run_build(
@@ -119,9 +126,11 @@ class _Build:
         self.max_shard_size = settings.max_shard_size or (
             previous.max_shard_size if previous else DEFAULT_MAX_SHARD_SIZE
         )
-        self.splitting = settings.splitting or (
-            converted(previous.splitting, SplitOptions) if previous else SplitOptions()
-        )
+        # Those about this run; the source's own are kept in the manifest.
+        self.notes = list(listing.notes)
+        self.splitting = chosen_splitting(settings.splitting, previous, self.notes.append)
+        if previous:
+            mention_forgotten_options(previous, listing, self.notes.append)
         self.fingerprint = digest(
             [VERSION, listing.fingerprint(), self.max_shard_size, repr(self.splitting)]
         )
@@ -139,7 +148,7 @@ class _Build:
             transaction.require_room(previous.splits(), self.formats)
             self._require_no_problems(problems)
             transaction.clear_dead_run()
-            return BuildOutcome(transaction.store.url, previous, 0, problems)
+            return self._outcome(previous, 0, problems)
         with self._runner() as runner:
             prepared = prepare(self.listing, self.splitting, self.old, read)
             return self._write(prepared, byproducts, runner)
@@ -147,12 +156,18 @@ class _Build:
     def _byproducts(self) -> Byproducts | None:
         """None if they are lost, and then every shard is encoded again to find them."""
         with suppress(DatasetError, MissingFileError):
-            if old := self.old:
+            if (old := self.old) and (index := old.stored_index()) is not None:
                 has_sheet = "contact-sheet" in old.manifest.attachments
-                return Byproducts(
-                    old.problems(), old.attachment("contact-sheet") if has_sheet else None
-                )
+                sheet = old.attachment("contact-sheet") if has_sheet else None
+                return Byproducts(old.problems(), index, sheet)
         return None
+
+    def _require_no_loss(self, index: pa.Table, problems: Sequence[Problem]) -> None:
+        if self.old and not self.settings.allow_loss:
+            known = []
+            with suppress(DatasetError, MissingFileError):
+                known = [problem for problem, _ in self.old.problems()]
+            require_no_loss(self.old, index, problems, known)
 
     def _write(
         self, prepared: Prepared, byproducts: Byproducts | None, runner: Runner
@@ -161,14 +176,18 @@ class _Build:
         problems = list(prepared.problems)
         self._require_no_problems(problems)
         transaction.require_room(prepared.splits, self.formats)
+        _require_outside(self.listing, transaction.store, source)
         if "arrow" in self.formats:
             _require_apart(self.listing, transaction.store, prepared.splits)
         plans = plan_shards(transaction, prepared, self.formats, self.max_shard_size)
+        transaction.lease.take()
         gathered = gather_shards(transaction, plans, byproducts, runner)
 
         shards = tuple(written.shard for written in gathered.shards)
-        if self.splitting:
-            problems += missing_classes(class_counts(shards, names), source.files[0].path)
+        index = pa.concat_tables(decode_index(written.index) for written in gathered.shards)
+        problems += missing_classes(
+            class_counts(shards, names), self.splitting, source.files[0].path
+        )
         stored_problems: list[StoredProblem] = [(problem, None) for problem in problems]
         stored_problems += [(p, w.shard.key) for w in gathered.shards for p in w.problems]
         problems = [problem for problem, _ in stored_problems]
@@ -176,13 +195,17 @@ class _Build:
             self._require_no_problems(problems)
             if not any(shard.rows for shard in shards):
                 raise no_rows_error(source.location, problems)
+            self._require_no_loss(index, problems)
         except SourceError:
             transaction.discard()
             raise
 
+        if byproducts:
+            mention_other_images(byproducts.index, index, self.notes.append)
         tables = {as_unicode(path): table for path, table in source.tables.items()}
         attachments = {
             "tables": transaction.attach("tables", "json", dumps(tables).encode()),
+            "rows": transaction.attach("rows", "index", encode_index(index)),
             "problems": transaction.attach("problems", "jsonl", encode_problems(stored_problems)),
         }
         if sheet := gathered.shards[0].sheet:
@@ -197,14 +220,16 @@ class _Build:
             max_shard_size=self.max_shard_size,
             splitting=converted(self.splitting, StoredSplitOptions),
             features=prepared.features(),
-            origin=_origin_of(source, self.listing),
+            origin=origin_of(prepared, self.listing, [*prepared.notes, *_leak_notes(index)]),
             shards=shards,
             attachments=attachments,
         )
         require_unchanged(source.inputs)
-        return BuildOutcome(
-            transaction.store.url, transaction.finish(manifest), gathered.written, problems
-        )
+        return self._outcome(transaction.finish(manifest), gathered.written, problems)
+
+    def _outcome(self, manifest: Manifest, written: int, problems: list[Problem]) -> BuildOutcome:
+        notes = [*self.notes, *manifest.origin.notes]
+        return BuildOutcome(self.transaction.store.url, manifest, written, problems, notes)
 
     def _require_no_problems(self, problems: Sequence[Problem]) -> None:
         if self.settings.strict:
@@ -219,62 +244,41 @@ class _Build:
         return nullcontext(partial(run_on_cluster, store, settings.cluster))
 
 
-def _require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str]) -> None:
-    def real(url: str) -> str:
-        return os.path.realpath(url) if isinstance(store, LocalStore) and "://" not in url else url
-
-    written = [real(store.locate(folder)) for folder in ("", paths.DATA, *arrow_splits)]
-    if listing.root_url and real(listing.root_url) in written:
-        raise UsageError(
-            f"Building into {store.url} would write in the source folder, and cocoshard never "
-            "does. Choose another output, such as a new folder inside or beside it."
+def _leak_notes(index: pa.Table) -> Iterator[str]:
+    copies = copies_across_splits(index)
+    if first := next(copies, None):
+        copy, original = (f"{shown(row['path'])} of {row['split']}" for row in first)
+        yield (
+            f"{counted(1 + sum(1 for _ in copies), 'image')} also in another split, such as "
+            f"{copy}, "
+            f"which is identical to {original}. `cocoshard check` lists them all."
         )
 
 
-def _origin_of(source: Source, listing: Listing) -> Origin:
-    tables = list(source.tables.values())
-    return Origin(
-        files=tuple(
-            CocoFile(
-                as_unicode(f.path), f.split, f.task, f.role, tuple(sorted(map(int, f.usual_for)))
-            )
-            for f in source.files
-        ),
-        image_keys=tuple(field.name for field in source.schema.image_extras),
-        empty_masks=source.schema.objects.masks == "empty",
-        table_key=source.table_key,
-        table_columns=source.table_columns,
-        options=converted(
-            replace(
-                listing.options,
-                annotations=tuple(listing.annotations),
-                images=tuple(listing.images),
-                metadata=listing.metadata,
-            ),
-            StoredSourceOptions,
-        ),
-        info=next(filter(None, map(_info, tables)), {}),
-        licenses=tuple(dict.fromkeys(pair for t in tables for pair in _licenses(t)))[:_MOST_FACTS],
+def _real(url: str, store: Store) -> str:
+    return os.path.realpath(url) if isinstance(store, LocalStore) and "://" not in url else url
+
+
+def _require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str]) -> None:
+    written = [_real(store.locate(folder), store) for folder in ("", paths.DATA, *arrow_splits)]
+    if listing.root_url and _real(listing.root_url, store) in written:
+        raise _in_the_source(store, "the source folder")
+
+
+def _require_outside(listing: Listing, store: Store, source: Source) -> None:
+    """An output may lie in the source, but not in a folder whose files are read."""
+    root, output = (
+        _real(url, store).replace(os.sep, "/") + "/" for url in (listing.root_url, store.url)
     )
+    if listing.root_url and output.startswith(root):
+        inside = output[len(root) :]
+        for entry in chain(source.inputs, source.rows.image_files):
+            if entry.path.startswith(inside):
+                raise _in_the_source(store, f"the source folder that holds {entry.path}")
 
 
-def _text(value: object) -> str:
-    return "" if value in (None, [], {}) else id_text(value)[:_LONGEST_FACT].strip()
-
-
-def _info(tables: Record) -> dict[str, str]:
-    info = tables.get("info")
-    info = info[0] if type(info) is list and len(info) == 1 else info
-    facts = list(info.items())[:_MOST_FACTS] if type(info) is dict else [("info", info)]
-    return {_text(key): _text(value) for key, value in facts if _text(value)}
-
-
-def _licenses(tables: Record) -> list[tuple[str, str]]:
-    entries = tables.get("licenses")
-    pairs = (
-        (_text(entry.get("name")), _text(entry.get("url")))
-        if type(entry) is dict
-        else (_text(entry), "")
-        for entry in (entries if type(entries) is list else [entries])
+def _in_the_source(store: Store, where: str) -> UsageError:
+    return UsageError(
+        f"Building into {store.url} would write in {where}, and cocoshard never does. Choose "
+        "another output, such as a new folder inside or beside the source."
     )
-    return [pair for pair in pairs if any(pair)]

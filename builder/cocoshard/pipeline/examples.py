@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,6 +53,7 @@ class LiveSource:
         storage: StorageOptions,
     ) -> None:
         self._location, self._options, self._splitting = location, options, splitting
+        self._notes: list[str] = []
         self._strict, self.storage = strict, copyable(storage)
         self._parsed: Source | None = None
         self._planned: Prepared | None = None
@@ -68,6 +69,10 @@ class LiveSource:
 
     def _read(self, listing: Listing) -> Source:
         fingerprint = digest([VERSION, listing.fingerprint(), repr(self._splitting), self._strict])
+        self._notes, known = listing.notes, listing.known_splits
+        files = self._parsed.files if self._parsed else ()
+        if any(known.get(file.path, file.split) != file.split for file in files):
+            return read_source(listing)  # The output has settled a split that was in doubt.
         if self._parsed is None or fingerprint != self.fingerprint:
             self._parsed, self._planned = read_source(listing), None
             self.fingerprint = fingerprint
@@ -92,7 +97,7 @@ class LiveSource:
 
     def pieces(self) -> dict[str, list[Piece]]:
         prepared, rows = self.prepared, self.prepared.source.rows
-        _announce(prepared.problems, self._strict)
+        _announce(prepared.problems, self._strict, [*self._notes, *prepared.notes])
         pieces: dict[str, list[Piece]] = {}
         for split, positions in prepared.splits.items():
             step, conversion = -(-len(positions) // _PIECES), prepared.conversion(split)
@@ -105,7 +110,7 @@ class LiveSource:
     def build(self, output: PathLike, storage: StorageOptions, settings: BuildSettings) -> Manifest:
         settings = replace(settings, splitting=self._splitting, strict=self._strict)
         outcome = run_build(self._list, output, storage, settings, self._read)
-        _announce(outcome.problems, self._strict)
+        _announce(outcome.problems, self._strict, outcome.notes)
         return outcome.manifest
 
 
@@ -136,8 +141,10 @@ def own_errors() -> Iterator[None]:
         raise
 
 
-def _announce(problems: Sequence[Problem], strict: bool) -> None:
+def _announce(problems: Sequence[Problem], strict: bool, notes: Iterable[str] = ()) -> None:
     if strict:
         require_none(problems)
     if problems:
         _logger.warning("cocoshard found problems in the source:\n%s", summarize(problems))
+    for note in notes:
+        _logger.warning("cocoshard: %s", note)

@@ -92,7 +92,7 @@ def serve() -> None:
             return
         try:
             send(encode_shard(plan, folder, send))
-        except CocoshardError as error:
+        except (CocoshardError, MemoryError) as error:
             send(error)
         except Exception:
             send(RuntimeError(f"A worker process failed:\n{traceback.format_exc()}"))

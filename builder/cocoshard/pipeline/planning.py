@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.progress import Advance, progress
@@ -17,6 +18,7 @@ from cocoshard.base.values import digest
 from cocoshard.dataset import paths
 from cocoshard.dataset.manifest import Format, Shard
 from cocoshard.dataset.opening import StoredProblem
+from cocoshard.dataset.row_index import encode_index
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.pipeline.batches import Conversion
 from cocoshard.pipeline.prepare import Prepared
@@ -43,6 +45,7 @@ class Byproducts:
     """What the last commit's shards produced beside their files."""
 
     stored_problems: list[StoredProblem]
+    index: pa.Table
     sheet: bytes | None
 
 
@@ -118,13 +121,17 @@ def _from_last_commit(
     problems = defaultdict(list)
     for problem, key in byproducts.stored_problems:
         problems[key].append(problem)
-    previous = transaction.previous
-    old = {(s.split, s.label, s.key): s for s in previous.shards} if previous else {}
+    old, start = {}, 0
+    for shard in transaction.previous.shards if transaction.previous else ():
+        old[shard.split, shard.label, shard.key] = shard, byproducts.index.slice(start, shard.rows)
+        start += shard.rows
     pairs = ((plan, old.get((plan.split, plan.label, plan.key))) for plan in plans)
     return {
-        plan: ShardResult(shard, tuple(problems[plan.key]), byproducts.sheet)
-        for plan, shard in pairs
-        if shard and _is_usable(transaction, shard, plan)
+        plan: ShardResult(
+            found[0], tuple(problems[plan.key]), encode_index(found[1]), byproducts.sheet
+        )
+        for plan, found in pairs
+        if found and _is_usable(transaction, found[0], plan)
     }
 
 

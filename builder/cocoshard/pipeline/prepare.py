@@ -1,21 +1,26 @@
 """From a listed source to planned rows: where build, check, preview and the builder all start."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Problem, Report
 from cocoshard.base.progress import Advance, ignore
+from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, loads
 from cocoshard.curation.only_listed import keep_listed
 from cocoshard.dataset.features import features_of
-from cocoshard.dataset.manifest import converted
+from cocoshard.dataset.manifest import Input, converted
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.row_index import IndexedRows, RowIndexer
 from cocoshard.files.listing import Listing
 from cocoshard.join.source import Source, no_rows_error, read_source
-from cocoshard.join.splits import assign_splits
+from cocoshard.join.splits import Settled, assign_splits
 from cocoshard.pipeline.batches import Conversion, to_batches
 from cocoshard.schema.arrays import Indices
 from cocoshard.schema.extra import home_split
@@ -23,6 +28,7 @@ from cocoshard.schema.labels import extend_labels
 
 # Steps that need no image, in the order in which they apply.
 CURATION: tuple[Callable[[Source], Source], ...] = (keep_listed,)
+_MOST_FOLDERS = 10
 
 ReadSource = Callable[[Listing], Source]
 
@@ -38,6 +44,7 @@ class Prepared:
     # The split of every group that was ever assigned, so that none moves later.
     groups: dict[str, str]
     problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
 
     def features(self) -> Record:
         return features_of(self.source.schema.arrow_schema(), self.class_names)
@@ -52,6 +59,27 @@ class Prepared:
     ) -> Iterator[pa.RecordBatch]:
         return to_batches(self.source.rows.take(positions), self.conversion(split), report, advance)
 
+    def indexer(self, split: str) -> RowIndexer:
+        return RowIndexer(split, "", self.conversion(split).home_split, self.class_names)
+
+    def inputs(self) -> tuple[Input, ...]:
+        """What each split is made from."""
+        rows, files = self.source.rows, self.source.files
+        inputs = []
+        for split, positions in self.splits.items():
+            own = positions.tolist()
+            sources = set(map(rows.source_splits.__getitem__, own))
+            folders = Counter(_folder(rows.image_files[row].path, rows.names[row]) for row in own)
+            tables = [path for path, splits in self.source.table_splits.items() if splits & sources]
+            paths = [file.path for file in files if file.split in sources]
+            commonest = [folder for folder, _ in folders.most_common(_MOST_FOLDERS)]
+            inputs.append(
+                Input(
+                    split, *(tuple(map(as_unicode, found)) for found in (paths, commonest, tables))
+                )
+            )
+        return tuple(inputs)
+
 
 def prepare(
     listing: Listing,
@@ -60,21 +88,34 @@ def prepare(
     read: ReadSource = read_source,
 ) -> Prepared:
     """Read, join, curate and split. What `previous` has settled, such as class indices, stays."""
+    if previous:
+        listing.known_splits = {file.path: file.split for file in previous.manifest.origin.files}
     source = read(listing)
     for step in CURATION:
         source = step(source)
-    problems = list(source.problems)
+    problems, notes = list(source.problems), list(source.notes)
     if not len(source.rows):
         raise no_rows_error(source.location, problems)
-    settled = _settled_groups(previous, splitting)
-    splits, groups = assign_splits(source, splitting, settled, problems.append)
+    settled = _settled(previous, splitting)
+    splits, groups = assign_splits(source, splitting, settled, problems.append, notes.append)
     names = extend_labels(previous.manifest.class_names if previous else (), source.class_names)
-    return Prepared(source, names, splits, groups, tuple(problems))
+    return Prepared(source, names, splits, groups, tuple(problems), tuple(notes))
 
 
-def _settled_groups(previous: Dataset | None, splitting: SplitOptions) -> dict[str, str]:
+def _settled(previous: Dataset | None, splitting: SplitOptions) -> Settled:
     """Other ratios, groups or seed ask for a new division."""
-    if previous is None or "groups" not in previous.manifest.attachments:
-        return {}
-    is_same = converted(previous.manifest.splitting, SplitOptions) == splitting
-    return dict(loads(previous.attachment("groups"))) if is_same else {}
+    if (
+        not (previous and splitting.ratios)
+        or converted(previous.manifest.splitting, SplitOptions) != splitting
+    ):
+        return Settled({}, None)
+    groups = {}
+    with suppress(DatasetError, MissingFileError, KeyError):  # The rows show where they are.
+        groups = dict(loads(previous.attachment("groups")))
+    return Settled(groups, IndexedRows.of(previous.row_index))
+
+
+def _folder(path: str, name: str) -> str:
+    """The folder that a name starts from, or else its file's."""
+    is_whole = path == name or path.endswith(f"/{name}")
+    return (path[: -len(name)] if is_whole else path[: path.rfind("/") + 1]) or "./"

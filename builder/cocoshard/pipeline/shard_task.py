@@ -18,9 +18,11 @@ from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
 from cocoshard.dataset.features import features_of, with_features
 from cocoshard.dataset.manifest import FORMAT_VERSION, File, Format, Shard
+from cocoshard.dataset.row_index import RowIndexer, encode_index
 from cocoshard.dataset.shard_writer import batch_writer, measure
 from cocoshard.join.rows import Rows
 from cocoshard.pipeline.batches import Conversion, to_batches
+from cocoshard.schema.objects import counted_objects
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
 
@@ -50,6 +52,8 @@ class ShardPlan:
 class ShardResult:
     shard: Shard
     problems: tuple[Problem, ...]
+    # Its part of the row index, encoded.
+    index: bytes
     sheet: bytes | None = None
 
     def encode(self) -> bytes:
@@ -87,7 +91,8 @@ def shard_key(rows: Rows, conversion: Conversion) -> str:
     for part in rows.files:
         file = part.file
         about = [file.path, file.role, sorted(file.usual_for), list(file.class_names.items())]
-        hasher.update(dumps([*about, len(part.images), len(part.annotations)]).encode())
+        boxes = [file.box_format, file.has_rotation, file.checks_boxes]
+        hasher.update(dumps([*about, *boxes, len(part.images), len(part.annotations)]).encode())
         for array in (
             part.images.hashes,
             part.image_rows,
@@ -105,6 +110,9 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     schema = with_features(conversion.schema.arrow_schema(), features)
     problems: list[Problem] = []
     values, counts = ValueDigest(digest(features)), Counts()
+    indexer = RowIndexer(
+        plan.split, plan.label, conversion.home_split, conversion.class_names, plan.rows.image_files
+    )
     sheet_rows = None
     if plan.sheet_tables:  # Only this shard needs Pillow's drawing.
         from cocoshard.drawing.contact_sheet import ContactSheetRows
@@ -118,6 +126,7 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
             ]
             for batch in to_batches(plan.rows, conversion, problems.append, advance):
                 counts.add(batch)
+                indexer.add(batch)
                 if sheet_rows:
                     sheet_rows.add(batch)
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -134,7 +143,7 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     totals = (counts.rows, counts.arrow_bytes, counts.objects, dict(sorted(counts.classes.items())))
     shard = Shard(plan.split, plan.label, plan.rows.ids[0], plan.key, content, *totals, files)
     sheet = sheet_rows.draw(conversion.class_names, plan.sheet_tables or {}) if sheet_rows else None
-    return ShardResult(shard, tuple(problems), sheet)
+    return ShardResult(shard, tuple(problems), encode_index(indexer.table()), sheet)
 
 
 def write_shard(
@@ -162,11 +171,9 @@ class Counts:
     def add(self, batch: pa.RecordBatch) -> None:
         self.rows += batch.num_rows
         self.arrow_bytes += batch.nbytes
-        for name in {"objects", "segments"}.intersection(batch.schema.names):
-            categories = batch.column(name).field("category").flatten().to_numpy()
-            self.objects += len(categories) if name == "objects" else 0
-            found, totals = np.unique(categories, return_counts=True)
-            self.classes.update(dict(zip(found.tolist(), totals.tolist(), strict=True)))
+        self.objects += len(batch["objects"].field("category").flatten())
+        found, counts = np.unique(counted_objects(batch)[0], return_counts=True)
+        self.classes.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
 
 
 class ValueDigest:

@@ -17,6 +17,8 @@ OBJECT_COLUMNS = frozenset(
     "id category category_id bbox area iscrowd segmentation rle "
     "keypoints num_keypoints extra".split()
 )
+# The box format of a file whose annotations each name their own.
+BY_RECORD = "by record"
 
 
 class Kind(IntEnum):
@@ -103,6 +105,11 @@ class SourceFile:
     usual_for: frozenset[Kind]
     # The class name of each `category_id`, as the column spells the id.
     class_names: dict[int | str | None, str]
+    # One of `BoxFormat`, or `BY_RECORD`.
+    box_format: str = "xywh"
+    has_rotation: bool = False
+    # False for a file of bare labels, and for one whose boxes are all in doubt.
+    checks_boxes: bool = True
 
     def usual_roles(self, kind: Kind) -> list[str]:
         return [self.role] if kind in self.usual_for else []

@@ -2,10 +2,12 @@
 
 Only this module reads or writes their JSON. A patch is an object with `set` (keys and the source's
 values), `drop` (keys that the source did not have), `at` (the record's place among its image's
-annotations), and for RLE `counts` and `size`. `Patches` has one for each file that holds the
+annotations), `times` (how often an image's record is listed), and for RLE `counts` and `size`.
+`Patches` has one for each file that holds the
 record, by the file's role.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -117,6 +119,19 @@ def apply_patch(implied: Record, patch: Patch) -> Record:
         return implied
     dropped = patch.get("drop", ())
     return {k: v for k, v in implied.items() if k not in dropped} | dict(patch.get("set", ()))
+
+
+def image_patches(implied: Record, listings: Sequence[tuple[str, Record]]) -> Patches:
+    """For an image's records by role. A file may list one record twice."""
+    times = Counter(role for role, _ in listings)
+    patches = {role: make_patch(implied, record) for role, record in listings}
+    return {
+        r: {**patch, "times": times[r]} if times[r] > 1 else patch for r, patch in patches.items()
+    }
+
+
+def image_records(implied: Record, patch: Patch) -> list[Record]:
+    return [apply_patch(implied, patch)] * int(patch.get("times", 1))
 
 
 def unless_usual(patches: Patches, usual_roles: Sequence[str]) -> Patches | None:

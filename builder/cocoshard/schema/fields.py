@@ -98,9 +98,16 @@ def _converted(source: Record, fields: Mapping[str, Field]) -> Record:
     return {key: value for key, value in converted if value is not None}
 
 
-def misfit(record: Record, key: str) -> Any:
-    """The source's value of a decoded record's key, if its column could not hold that."""
-    return record.get(NOTES, {}).get("set", {}).get(key)
+def misfits(record: Record) -> Record:
+    """The source's value of each key of a decoded record that its column could not hold."""
+    return dict(record.get(NOTES, {}).get("set", ()))
+
+
+def replace_value(record: Record, key: str, value: Any) -> None:
+    """Give a decoded record another value for its column, and keep the source's."""
+    if key in record and not same(record[key], value):
+        record.setdefault(NOTES, {}).setdefault("set", {}).setdefault(key, record[key])
+    record[key] = value
 
 
 class RecordReader:

@@ -14,6 +14,23 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "JPEG2000", "AVIF", "PPM
 # Pillow refuses to decode more than this, by default.
 DECODABLE_PIXELS = 2 * (1024**3 // 4 // 3)
 
+_UNREADABLE_KINDS = {
+    rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    rb".{4}ftypavi[fs]": "AVIF, which this Pillow cannot read; upgrade Pillow",
+    rb".{4}ftyp(hei[cxms]|hev[cx]|mif1|msf1)": "HEIC, which Pillow cannot read; convert it to JPEG",
+    rb".{4}ftypcrx |FUJIFILMCCD-RAW|IIRO|IIU\0": "a camera's raw file; convert it to JPEG",
+    rb".{128}DICM": "DICOM, which Pillow cannot read; convert it to PNG",
+    rb"II[*+]\0|MM\0[*+]": (
+        "a TIFF that Pillow cannot read, as with more than four bands; convert it"
+    ),
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL, which Pillow cannot read; convert it to JPEG",
+    rb"\x76\x2f\x31\x01": "OpenEXR, which Pillow cannot read; convert it to PNG",
+    rb"\x93NUMPY": "a NumPy array; save it as PNG",
+    rb"%PDF": "a PDF; render it as PNG",
+    rb".{0,300}<svg": "SVG; render it as PNG",
+    rb"\s*(?i:<!doctype html|<html)": "a web page, as a failed download leaves; fetch it again",
+    rb"\xff\xd8\xff|\x89PNG": "damaged or cut off in its header, or of a rare kind; save it again",
+}
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_ORIENTATION_TEXT = re.compile(
@@ -53,6 +70,14 @@ def read_header(data: bytes) -> Header | None:
         header = _plain_png(data)
     header = header or _ask_pillow(data)
     return header if header and 0 < header.width < 2**31 and 0 < header.height < 2**31 else None
+
+
+def unreadable_kind(data: bytes) -> str:
+    """What a file is that has no header, and what to do about it."""
+    kinds = _UNREADABLE_KINDS.items()
+    return next(
+        (kind for magic, kind in kinds if re.match(magic, data[:400], re.DOTALL)), "not an image"
+    )
 
 
 def _plain_jpeg(data: bytes) -> Header | None:
@@ -123,20 +148,6 @@ def _open_any_size(data: bytes) -> Any:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(data[:16]) is True:
             return factory(io.BytesIO(data), "")
-    return None
-
-
-def decoding_error(data: bytes) -> str | None:
-    """Why Pillow cannot decode the whole image, if it cannot."""
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(io.BytesIO(data)) as image:
-            image.load()
-            if image.getexif().get(ORIENTATION_TAG) is not None:
-                ImageOps.exif_transpose(image)
-    except Exception as error:
-        return str(error) or type(error).__name__
     return None
 
 

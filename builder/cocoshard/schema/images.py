@@ -13,7 +13,7 @@ from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.schema.columns import RowSchema, SourceFile
-from cocoshard.schema.extra import RowExtra, make_patch, merged, unless_usual
+from cocoshard.schema.extra import RowExtra, image_patches, merged, unless_usual
 from cocoshard.schema.fields import INT, NOTES, TEXT, RecordReader, extra_field, id_field
 from cocoshard.schema.image_header import DECODABLE_PIXELS, Header, without_orientation
 
@@ -86,7 +86,7 @@ def to_row(
         and first.get("file_name") == name
         and NOTES not in first
         and len(listings) == len(usual_roles)
-        and (len(listings) == 1 or all(record == first for _, record in listings))
+        and (len(listings) == 1 or _are_one_each(listings))
     ):
         row = RowImage(image_id, name, file, data, header.width, header.height, first, RowExtra())
     else:
@@ -94,7 +94,7 @@ def to_row(
         row = RowImage(image_id, name, file, data, *header.displayed, cell, RowExtra())
         _fit_orientation(row, header, exif, report)
         cell.update(id=image_id, file_name=name, width=row.width, height=row.height)
-        patches = {source.role: make_patch(cell, record) for source, record in listings}
+        patches = image_patches(cell, [(source.role, record) for source, record in listings])
         row.extra.image = unless_usual(patches, usual_roles)
     if header.width * header.height > DECODABLE_PIXELS:
         message = (
@@ -103,6 +103,11 @@ def to_row(
         )
         report(row.problem(Code.OVERSIZED_IMAGE, message))
     return row
+
+
+def _are_one_each(listings: Sequence[tuple[SourceFile, Record]]) -> bool:
+    first = listings[0][1]
+    return len({file for file, record in listings if record == first}) == len(listings)
 
 
 def _fit_orientation(row: RowImage, header: Header, exif: Exif, report: Report) -> None:

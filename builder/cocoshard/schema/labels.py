@@ -1,10 +1,11 @@
 """One label map for all files and splits, matched by name."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cocoshard.base.problems import Code, Problem, Report
-from cocoshard.base.text import counted, shown
+from cocoshard.base.problems import Code, Note, Problem, Report
+from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, id_text, is_int_text
 
 
@@ -33,7 +34,7 @@ def placeholder(category_id: str | None) -> str:
 
 
 def class_names(
-    file: str, tables: Record, uses: dict[str | None, int], report: Report
+    file: str, tables: Record, uses: dict[str | None, int], report: Report, note: Note
 ) -> dict[str | None, str]:
     """The name of each id that a file declares or uses, in the order of the ids."""
     names: dict[Any, str] = {}
@@ -46,6 +47,15 @@ def class_names(
             )
             report(Problem(Code.CONFLICTING_CATEGORY, file, category_id, message))
     ordered = {key: names[key] for key in sorted(names, key=_id_order)}
+    used = [(name, key) for key, name in ordered.items() if key in uses]
+    if merged := [name for name, count in Counter(name for name, _ in used).items() if count > 1]:
+        ids = [key for name, key in used if name == merged[0]]
+        others = f" So it is with {listed(map(shown, merged[1:]), 5)}." * (len(merged) > 1)
+        note(
+            f"{file} has objects of the categories {listed(ids)}, all called "
+            f"{shown(merged[0])}, and "
+            f"they are one class.{others} To keep them apart, give each a name of its own."
+        )
     for unknown in sorted(uses.keys() - names.keys(), key=_id_order):
         ordered[unknown] = placeholder(unknown)
         what = "no category_id" if unknown is None else f"the undeclared category_id {unknown}"

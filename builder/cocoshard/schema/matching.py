@@ -1,14 +1,15 @@
-"""Recognising one object in several files, such as an instance and its keypoints."""
+"""Recognising one object in several files, and noticing files that disagree about an image's."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import combinations, groupby, pairwise, product
 from typing import Any, NamedTuple
 
-from cocoshard.base.values import Record
+from cocoshard.base.values import Record, same
 from cocoshard.schema.columns import SourceFile
 from cocoshard.schema.extra import note_places
+from cocoshard.schema.labels import placeholder
 
 
 class Part(NamedTuple):
@@ -64,10 +65,74 @@ def _add_later_file(objects: Objects, part: Part) -> None:
 
 
 def _is_same(objects: Objects, candidates: deque[int], file: SourceFile, record: Record) -> bool:
-    """Files that were numbered apart share ids by chance, so the class must agree too."""
+    """Files that were numbered apart share ids by chance, so the class and the place must agree."""
     other_file, other = objects.files[candidates[0]], objects.records[candidates[0]]
-    mine, theirs = record.get("category_id"), other.get("category_id")
-    if mine != theirs and file.class_names.get(mine) != other_file.class_names.get(theirs):
+    if not _is_same_class(file, record, other_file, other):
         return False
-    is_doubtful = len(candidates) > 1 or file.task == other_file.task
-    return not is_doubtful or record.get("bbox") == other.get("bbox")
+    if len(candidates) > 1 or file.task == other_file.task:
+        return record.get("bbox") == other.get("bbox")
+    # A box round an object's keypoints may be much the smaller.
+    shared, smaller, _ = _overlap(record, other)
+    return not shared < smaller / 2
+
+
+def _is_same_class(file: SourceFile, record: Record, other_file: SourceFile, other: Record) -> bool:
+    ours, theirs = record.get("category_id"), other.get("category_id")
+    names = {file.class_names[ours], other_file.class_names[theirs]}
+    if len(names) == 1 or ours != theirs:
+        return len(names) == 1
+    # A file that does not name the id says nothing against the other's name for it.
+    unnamed = placeholder(None if ours is None else str(ours))
+    return len({name.casefold() for name in names - {unnamed}}) == 1
+
+
+def _overlap(a: Record, b: Record) -> tuple[float, float, float]:
+    """The area that two boxes share, and their own from the smaller up; 0 for an absent box."""
+    (ax, ay, aw, ah), (bx, by, bw, bh) = (record.get("bbox") or [0.0] * 4 for record in (a, b))
+    across, down = min(ax + aw, bx + bw) - max(ax, bx), min(ay + ah, by + bh) - max(ay, by)
+    smaller, larger = sorted((aw * ah, bw * bh))
+    return max(across, 0) * max(down, 0), smaller, larger
+
+
+def conflicts(objects: Objects) -> Iterator[tuple[int, SourceFile, SourceFile]]:
+    """Each row that two files of one task tell differently, as an export and its corrected copy do.
+
+    Files that each add objects of their own, such as one for each class, agree.
+    """
+    files = {*objects.files, *(file for later in objects.repeats.values() for file, _ in later)}
+    if len({(file.split, file.task) for file in files}) == len(files):
+        return
+    accounts: dict[int, dict[SourceFile, dict[int, Record]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
+    for position, row in enumerate(objects.rows):
+        first = objects.files[position], objects.records[position]
+        for file, record in (first, *objects.repeats.get(position, ())):
+            accounts[row][file][position] = record
+    for row, by_file in accounts.items():
+        for a, b in combinations(by_file, 2):
+            if a.task == b.task and _disagree(a, by_file[a], b, by_file[b]):
+                yield row, a, b
+                break
+
+
+def _disagree(
+    a: SourceFile, ours: dict[int, Record], b: SourceFile, theirs: dict[int, Record]
+) -> bool:
+    if shared := ours.keys() & theirs.keys():
+        return ours.keys() != theirs.keys() or any(
+            x and y and not same(x, y)
+            for position in shared
+            for x, y in (
+                (ours[position].get(k), theirs[position].get(k))
+                for k in ("segmentation", "keypoints")
+            )
+        )
+    for x, y in product(ours.values(), theirs.values()):
+        common, smaller, larger = _overlap(x, y)
+        if larger > 0 and x.get("bbox") == y.get("bbox"):
+            return True
+        is_near = 3 * common > smaller + larger or ("id" in x and x["id"] == y.get("id"))
+        if is_near and _is_same_class(a, x, b, y):
+            return True
+    return False

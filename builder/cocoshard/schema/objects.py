@@ -7,12 +7,15 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from cocoshard.base.problems import Code, Report
+from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.schema import keypoints, masks, rle
 from cocoshard.schema.arrays import Indices, indices, offsets_of
+from cocoshard.schema.boxes import convert_boxes
 from cocoshard.schema.columns import Kind, ObjectSchema, SourceFile
 from cocoshard.schema.extra import (
     Patch,
@@ -33,11 +36,11 @@ from cocoshard.schema.fields import (
     RecordReader,
     extra_field,
     id_field,
-    misfit,
+    misfits,
     to_floats,
 )
 from cocoshard.schema.images import RowImage, derived_id
-from cocoshard.schema.matching import Objects, Part, match_objects
+from cocoshard.schema.matching import Objects, Part, conflicts, match_objects
 
 _BOX = Field(
     Annotated[list[Float], msgspec.Meta(min_length=4, max_length=4)],
@@ -77,7 +80,15 @@ def to_column(
     labels: Mapping[str, int],
     report: Report,
 ) -> pa.StructArray:
+    for part in parts:
+        convert_boxes(part, images)
     found = match_objects(parts)
+    for row, first, later in conflicts(found):
+        message = (
+            f"image {images[row].id} has objects that differ from those in {first.path}; the row "
+            "has those of both, so name only the newer file if one corrects the other"
+        )
+        report(images[row].problem(Code.CONFLICTING_ANNOTATION, message, later))
     rows, types = indices(found.rows), schema.item_types()
     blanks = {name: _BLANKS.get(name) for name in types if name not in _NOT_IN_RECORDS}
     # Most objects are simply their record, and go from record to column without Python code.
@@ -94,7 +105,7 @@ def to_column(
     pairs = zip(found.files, columns["category_id"], strict=True)
     columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
     arrays = {name: pa.array(columns[name], item_type) for name, item_type in types.items()}
-    _check(arrays, columns["id"], found.files, rows, images, report)
+    _check(arrays, columns["id"], found, rows, images, report)
     if (rows[1:] < rows[:-1]).any():
         order = pa.array(np.argsort(rows, kind="stable"))
         arrays = {name: array.take(order) for name, array in arrays.items()}
@@ -151,12 +162,18 @@ def _settle(
             patch.update(rle_form(mask, image.height, image.width))
         fault = _rle_fault(mask, image.height, image.width)
     else:
-        unread = not mask and misfit(sources[0][1], "segmentation")
+        unread = not mask and misfits(sources[0][1]).get("segmentation")
         fault = "has a segmentation that is neither polygons nor RLE" if unread else None
     if fault:
         report(
             image.problem(Code.DOUBTFUL_MASK, f"annotation {cell['id']} {fault}", file, cell["id"])
         )
+    if not cell.get("keypoints") and (points := misfits(sources[0][1]).get("keypoints")):
+        message = (
+            f"annotation {cell['id']} has the keypoints {shown(points)}, which are not x, y, v "
+            "numbers; it has none"
+        )
+        report(image.problem(Code.DOUBTFUL_KEYPOINTS, message, file, cell["id"]))
     return cell, encode_patches(patches, file.usual_roles(kind))
 
 
@@ -182,7 +199,7 @@ def _derive(schema: ObjectSchema, cell: Record, image: RowImage, place: int) -> 
 def _check(
     arrays: dict[str, pa.Array],
     ids: list[Any],
-    files: list[SourceFile],
+    found: Objects,
     rows: Indices,
     images: Sequence[RowImage],
     report: Report,
@@ -196,9 +213,21 @@ def _check(
         doubts[Code.DOUBTFUL_MASK] = _doubtful_polygons(arrays["segmentation"])
     for code, faults in doubts.items():
         for index, fault in faults:
-            object_id = ids[index]
+            object_id, file, record = ids[index], found.files[index], found.records[index]
+            if code is Code.DOUBTFUL_BOX:
+                written = misfits(record).get("bbox")
+                if "bbox" not in record and written:
+                    fault = (
+                        f"has the box {shown(written)}, whose form is not certain; its box is zeros"
+                    )
+                elif not file.checks_boxes:
+                    continue
+                elif "bbox" not in record:
+                    fault = "has no box, and nothing to derive one from"
+                elif written:
+                    fault = f"{fault}; the source writes it {shown(written)}"
             message = f"annotation {object_id} {fault}"
-            report(images[rows[index]].problem(code, message, files[index], object_id))
+            report(images[rows[index]].problem(code, message, file, object_id))
 
 
 def each_object(column: Record) -> Iterator[Record]:
@@ -260,3 +289,21 @@ def _rle_fault(mask: Record, height: int, width: int) -> str | None:
     else:
         total = None if (runs := rle.decompress(counts)) is None else runs.sum()
     return None if total == height * width else "has RLE counts that do not add up to its size"
+
+
+def counted_objects(rows: pa.RecordBatch | pa.Table) -> tuple[Indices, npt.NDArray[np.float64]]:
+    """The class and the box of each object and segment.
+
+    A source with instances and panoptic data has each thing twice, so a segment counts only where
+    its image has no object of its class.
+    """
+    labels, boxes, seen = [], [], indices(())
+    for name in (name for name in ("objects", "segments") if name in rows.schema.names):
+        column = rows[name].combine_chunks() if isinstance(rows, pa.Table) else rows[name]
+        lists = column.field("category")
+        found = lists.flatten().to_numpy()
+        keys = np.repeat(np.arange(len(lists)) << 32, np.diff(lists.offsets.to_numpy())) + found
+        is_new, seen = ~np.isin(keys, seen), keys
+        labels.append(found[is_new])
+        boxes.append(column.field("bbox").flatten().flatten().to_numpy().reshape(-1, 4)[is_new])
+    return np.concatenate(labels), np.concatenate(boxes)

@@ -8,7 +8,7 @@ from typing import Protocol
 from cocoshard.base.values import Record
 from cocoshard.schema import captions, objects, panoptic
 from cocoshard.schema.columns import Kind
-from cocoshard.schema.extra import RowExtra, apply_patch, in_source_order, or_usual
+from cocoshard.schema.extra import RowExtra, image_records, in_source_order, or_usual
 from cocoshard.schema.image_header import with_orientation
 from cocoshard.schema.images import implied_record
 
@@ -29,8 +29,8 @@ class Restored:
     row: Record
     extra: RowExtra
     source_split: str
-    # By source file: the image's record, and its annotations in their order.
-    images: dict[str, Record]
+    # By source file: the image's records, which are equal, and its annotations in their order.
+    images: dict[str, list[Record]]
     annotations: dict[str, list[Record]]
 
     def image_file(self) -> bytes:
@@ -59,7 +59,7 @@ class Restorer:
         paths = self._paths[source_split]
         implied = implied_record(row, self._image_keys)
         listed = or_usual(extra.image, list(paths))
-        images = {paths[role]: apply_patch(implied, patch) for role, patch in listed.items()}
+        images = {paths[role]: image_records(implied, patch) for role, patch in listed.items()}
         patched = defaultdict(list)
         for role, patch, record in self._annotations(row, extra, source_split):
             patched[paths[role]].append((patch, record))

@@ -13,12 +13,15 @@ from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Stat, Store
 
 PARTIAL = ".cocoshard-partial-"
+# In a stamp, what follows may differ between two machines that see one file.
+INODE = "#inode"
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def stamp_of(status: os.stat_result) -> str:
-    # The change time catches tools that restore the modification time.
-    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+    # The change time catches tools that restore the modification time, and the inode files that
+    # were written in one tick of the clock and have changed places.
+    return f"{status.st_mtime_ns}-{status.st_ctime_ns}{INODE}{status.st_ino}"
 
 
 def is_partial(path: str) -> bool:
@@ -33,10 +36,19 @@ class LocalStore(Store):
     def walk(
         self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[str, Stat]]:
-        return self._walk(folder, enter, frozenset())
+        return self._walk(folder, enter, lambda *_: None, frozenset())
+
+    def walk_source(
+        self, enter: Callable[[str], bool], unreadable: Callable[[str, str], None]
+    ) -> Iterator[tuple[str, Stat]]:
+        return self._walk("", enter, unreadable, frozenset())
 
     def _walk(
-        self, folder: str, enter: Callable[[str], bool], ancestors: frozenset[str]
+        self,
+        folder: str,
+        enter: Callable[[str], bool],
+        unreadable: Callable[[str, str], None],
+        ancestors: frozenset[str],
     ) -> Iterator[tuple[str, Stat]]:
         real = os.path.realpath(self.locate(folder))
         if not ancestors and os.path.isfile(self.url):
@@ -50,19 +62,26 @@ class LocalStore(Store):
             except PermissionError:
                 if not ancestors:
                     raise
-                return  # Such as lost+found. An image in it is reported as missing.
+                unreadable(folder, "may not be read")
+                return
             with entries:
                 for entry in entries:
                     try:
                         status = entry.stat()
-                    except OSError:  # A broken link, or deleted just now.
+                    except OSError as error:
+                        if isinstance(error, PermissionError):
+                            unreadable(prefix + entry.name, "may not be read")
+                        elif entry.is_symlink():
+                            unreadable(prefix + entry.name, "is a link to nothing")
+                        elif not isinstance(error, FileNotFoundError):  # Not deleted just now.
+                            unreadable(prefix + entry.name, f"cannot be read ({error.strerror})")
                         continue
                     if modes.S_ISREG(status.st_mode):
                         yield prefix + entry.name, Stat(status.st_size, stamp_of(status))
                     elif modes.S_ISDIR(status.st_mode):
                         subfolders.append(prefix + entry.name)
         for subfolder in filter(enter, subfolders):
-            yield from self._walk(subfolder, enter, ancestors | {real})
+            yield from self._walk(subfolder, enter, unreadable, ancestors | {real})
 
     def stat(self, path: str) -> Stat | None:
         with explained("read", self.locate(path)):

@@ -52,6 +52,12 @@ class Store(ABC):
         """The size of each file directly in a folder, by its path in the store."""
         return {path: stat.size for path, stat in self.walk(folder, lambda _: False)}
 
+    def walk_source(
+        self, enter: Callable[[str], bool], unreadable: Callable[[str, str], None]
+    ) -> Iterator[tuple[str, Stat]]:
+        """Like `walk`, and `unreadable` is told each path that it steps over, and why."""
+        return self.walk("", enter)
+
     def subfolders(self, folder: str) -> set[str]:
         """The folders directly in a folder, by their paths in the store."""
         found: set[str] = set()

@@ -1,4 +1,4 @@
-"""The ids that a source's files have for a dataset's images and classes."""
+"""The ids that a source's files, or an export's, have for a dataset's images and classes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,13 @@ from cocoshard.base.progress import progress
 from cocoshard.base.values import id_text, is_int_text
 from cocoshard.dataset.manifest import CocoFile, Shard
 from cocoshard.dataset.opening import Dataset
+from cocoshard.formats.registry import normaliser_for
 from cocoshard.schema.columns import Kind
 from cocoshard.schema.extra import RowExtra
 from cocoshard.schema.labels import declared_categories, name_of, placeholder
 from cocoshard.training.targets import id_number
 
-_COLUMNS = ("image_id", "extra", "objects.category", "objects.category_id")
+_COLUMNS = ("image_id", "extra", "width", "height", "objects.category", "objects.category_id")
 
 
 class SourceImage(NamedTuple):
@@ -26,10 +27,14 @@ class SourceImage(NamedTuple):
     id: Any
     # Those that list it, with the ones that hold objects first.
     files: tuple[CocoFile, ...]
+    # Height and width.
+    shape: tuple[int, int]
 
 
 class SourceIds:
-    def __init__(self, dataset: Dataset, split: str | None) -> None:
+    def __init__(self, dataset: Dataset, split: str | None, layout: str) -> None:
+        splits = dataset.splits(split)
+        self._export = None if layout == "source" else normaliser_for(layout, dataset, splits)
         self.class_names = dataset.manifest.class_names
         self._files = dataset.manifest.origin.files
         self._source_splits = list(dict.fromkeys(file.split for file in self._files))
@@ -38,7 +43,7 @@ class SourceIds:
         # By source split: how many objects have each class index and `category_id`.
         self._uses: dict[str, Counter[tuple[int, Any]]] = defaultdict(Counter)
         self._category_ids: dict[tuple[CocoFile, ...], list[Any]] = {}
-        shards = [shard for shards in dataset.splits(split).values() for shard in shards]
+        shards = [shard for shards in splits.values() for shard in shards]
         found = map_ahead(partial(_id_columns, dataset), shards, dataset.store.threads)
         with progress("Reading ids", sum(shard.rows for shard in shards)) as advance:
             for shard, rows in zip(shards, found, strict=True):
@@ -52,11 +57,15 @@ class SourceIds:
 
     def category_ids(self, image: SourceImage) -> list[Any]:
         """By class index."""
+        if self._export:
+            return [category["id"] for category in self._export.categories]
         if image.files not in self._category_ids:
             self._category_ids[image.files] = self._number_classes(image.files)
         return self._category_ids[image.files]
 
-    def _add(self, split: str, image_id: Any, extra_text: str | None, uses: Any) -> None:
+    def _add(
+        self, split: str, image_id: Any, extra_text: str | None, shape: tuple[int, int], uses: Any
+    ) -> None:
         extra = RowExtra.parse(extra_text)
         source_split = extra.split_in_source(split, self._source_splits)
         listing = (f for f in self._files if f.split == source_split)
@@ -64,7 +73,9 @@ class SourceIds:
             sorted((f for f in listing if not extra.image or f.role in extra.image), key=_rank)
         )
         own_id = extra.source_image_id(files[0].role)
-        image = SourceImage(split, image_id if own_id is None else own_id, files)
+        if self._export:
+            own_id = self._export.image_id(image_id, split)
+        image = SourceImage(split, image_id if own_id is None else own_id, files, shape)
         self._images[id_number(image_id)].append(image)
         self._uses[source_split].update(uses)
 
@@ -108,12 +119,13 @@ def _rank(file: CocoFile) -> int:
     return 2 if file.task in ("captions", "image_info") else int(Kind.PANOPTIC in file.usual_for)
 
 
-def _id_columns(dataset: Dataset, shard: Shard) -> list[tuple[Any, str | None, Any]]:
+def _id_columns(dataset: Dataset, shard: Shard) -> list[tuple[Any, ...]]:
     return [row for batch in dataset.batches(shard, _COLUMNS) for row in _rows(batch)]
 
 
-def _rows(table: pa.RecordBatch) -> Iterator[tuple[Any, str | None, Any]]:
+def _rows(table: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
     objects = table["objects"]
     labels, ids = objects.field("category").to_pylist(), objects.field("category_id").to_pylist()
+    shapes = zip(table["height"].to_pylist(), table["width"].to_pylist(), strict=True)
     uses = (list(zip(*pair, strict=True)) for pair in zip(labels, ids, strict=True))
-    return zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), uses, strict=True)
+    return zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), shapes, uses, strict=True)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from cocoshard.base.errors import DatasetError, UsageError
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record, is_int_text
+from cocoshard.schema import keypoints
 from cocoshard.schema.images import derived_id
 from cocoshard.schema.objects import each_object
 from cocoshard.schema.rasterising import RunMask, usable_polygons
@@ -18,7 +19,7 @@ _REQUIRED = ("category", "bbox", "area", "iscrowd")
 _OPTIONAL = ("id", "segmentation", "rle", "keypoints", "extra")
 
 
-def to_annotations(row: Mapping[str, Any]) -> dict[str, Any]:
+def to_annotations(row: Mapping[str, Any], *, crowds: bool = False) -> dict[str, Any]:
     """A row's objects as the image processors of transformers' DETR family take them.
 
     Crowds and boxes of no size are left out: neither is something to learn to detect, and the
@@ -26,6 +27,7 @@ def to_annotations(row: Mapping[str, Any]) -> dict[str, Any]:
 
     Args:
         row: One row of a dataset, in any of the formats of `datasets`.
+        crowds: Keep crowds, as ordinary objects. CVAT marks every painted mask as one.
 
     Returns:
         `{"image_id", "annotations"}`. Each annotation has `id`, `category_id` (the class index),
@@ -37,7 +39,11 @@ def to_annotations(row: Mapping[str, Any]) -> dict[str, Any]:
         >>> [target["category_id"] for target in cocoshard.to_annotations(row)["annotations"]]
         [3, 1]
     """
-    cells = [cell for cell in _cells(row, "to_annotations") if _is_target(cell)]
+    cells = [
+        cell
+        for cell in _cells(row, "to_annotations")
+        if _has_size(cell) and (crowds or not cell["iscrowd"])
+    ]
     image_id = id_number(_value(row, "image_id"))
     # The processors stack keypoints, so all need as many. Zeros are COCO's "not labelled".
     length = 3 * math.ceil(max((len(cell.get("keypoints", ())) for cell in cells), default=0) / 3)
@@ -48,7 +54,7 @@ def to_annotations(row: Mapping[str, Any]) -> dict[str, Any]:
         if "segmentation" in cell:
             annotation["segmentation"] = _segmentation(cell, *_size(row))
         if length:
-            points = cell.get("keypoints", [])
+            points = keypoints.finite(cell.get("keypoints", []))
             annotation["keypoints"] = points + [0.0] * (length - len(points))
         annotations.append(annotation)
     return {"image_id": image_id, "annotations": annotations}
@@ -87,9 +93,9 @@ def to_masks(row: Mapping[str, Any]) -> npt.NDArray[np.bool_]:
     return masks
 
 
-def _is_target(cell: Record) -> bool:
+def _has_size(cell: Record) -> bool:
     box = cell["bbox"]
-    return not cell["iscrowd"] and all(map(math.isfinite, box)) and min(box[2:]) > 0
+    return all(map(math.isfinite, box)) and min(box[2:]) > 0
 
 
 def _segmentation(cell: Record, width: int, height: int) -> Any:

@@ -38,8 +38,9 @@ class JsonText:
     name: str
     content: bytes | str
     size: int
-    # Where a copy lies, which is removed once nothing refers to it.
+    # Of a copy: its folder, which is removed once nothing refers to it, and what it is of.
     folder: TempFolder | None = None
+    original: Entry | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "folder": None}  # It belongs to the process that made it.
@@ -53,6 +54,9 @@ class JsonText:
     def pieces(self, starts: list[int], lengths: list[int]) -> list[bytes]:
         if isinstance(self.content, bytes):
             return cut(self.content, starts, lengths)
+        if self.original and not self.folder and not os.path.exists(self.content):
+            # This was unpickled, and has outlived the process or object that made the copy.
+            self.__dict__.update(JsonOpener().open(self.original).__dict__)
         try:
             with open(self.content, "rb", buffering=0) as file:
                 if hasattr(os, "pread"):
@@ -137,7 +141,7 @@ class JsonOpener:
             with open(path, "wb") as copy, progress(entry.path, entry.size, "B") as advance:
                 for block in _utf8_blocks(entry):
                     advance(copy.write(block))
-                return JsonText(entry.path, path, copy.tell(), self._folder)
+                return JsonText(entry.path, path, copy.tell(), self._folder, entry)
 
 
 def _encoding(head: bytes) -> str | None:

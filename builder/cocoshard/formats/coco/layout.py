@@ -1,29 +1,38 @@
 """What each COCO file is for: its task, its split, and where its images are."""
 
 import posixpath
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.split_names import exact_meaning, mentioned_split, split_name, split_order
-from cocoshard.base.text import listed
+from cocoshard.base.problems import Note
+from cocoshard.base.split_names import (
+    folder_split,
+    mentioned_split,
+    split_order,
+)
+from cocoshard.base.text import counted, flag, listed
+from cocoshard.files.folder_names import holds_derived
 from cocoshard.files.image_folder import ImageFolder, as_prefix, infer_folder
+from cocoshard.files.image_lookup import folded_stem
 from cocoshard.files.listing import Listing
+from cocoshard.files.tree import path_parts
+from cocoshard.formats.coco.file_names import (
+    TASK_PREFIX,
+    base_folder,
+    splits_by_name,
+    stem_of,
+    subset_of,
+)
 from cocoshard.formats.coco.survey import Document
 from cocoshard.schema.columns import Kind
 
 # In the order in which the files of a split are joined.
 TASKS = ("instances", "keypoints", "stuff", "labels", "panoptic", "captions", "image_info")
-_TASK_PREFIX = re.compile(
-    r"(instances|person_keypoints|stuff|labels|panoptic|captions|image_info)_(.+)"
-)
-_ANNOTATION_FOLDER = re.compile(
-    r"(.*[-_])?(annotations?|annots?|anns?|labels?|jsons?)([-_].*)?", re.I
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,57 +40,79 @@ class AnnotationFile:
     document: Document
     task: str
     split: str
+    # False if it is `train` only for want of another.
+    is_named: bool
 
     @property
     def path(self) -> str:
         return self.document.text.name
 
+    @property
+    def named_split(self) -> str | None:
+        return self.split if self.is_named else None
+
+    @property
+    def base(self) -> str:
+        return as_prefix(base_folder(self.path))
+
 
 def assign_files(
-    found: Sequence[tuple[Document, str | None]], chosen: bool
+    listing: Listing, found: Sequence[tuple[Document, str | None]], note: Note
 ) -> list[AnnotationFile]:
-    """`chosen` says that the user named the files, so two for one task are no mistake."""
-    splits = _splits([document.text.name for document, _ in found])
-    annotation_files = [
-        AnnotationFile(document, _task(document), given or split)
-        for (document, given), split in zip(found, splits, strict=True)
-    ]
-    annotation_files.sort(key=lambda file: (split_order(file.split), TASKS.index(file.task)))
+    unnamed = [document.text.name for document, given in found if not given]
+    splits = splits_by_name([document.text.name for document, _ in found], listing)
+    doubted = {path: splits[path] for path in unnamed if splits[path].doubt}
+    if doubted:
+        path, (split, doubt) = next(iter(doubted.items()))
+        others = f" So were {counted(len(doubted) - 1, 'other file')}." * (len(doubted) > 1)
+        remedy = flag("--annotations", f"SPLIT={path}")
+        note(f"{path} was taken as {split or 'train'}: {doubt}.{others} {remedy} decides.")
+    files = []
+    for document, given in found:
+        named = given or splits[document.text.name].split
+        files.append(AnnotationFile(document, _task(document), named or "train", bool(named)))
+    files.sort(key=lambda file: (split_order(file.split), TASKS.index(file.task)))
+    # Two files for one task are no mistake if the user named each.
+    is_named = [item.path in listing.tree.files for item in listing.annotations]
+    if not (is_named and all(is_named)):
+        _require_no_rivals(files)
+    return files
+
+
+def _require_no_rivals(files: Sequence[AnnotationFile]) -> None:
     rivals = defaultdict(list)
-    for file in annotation_files:
-        rivals[file.split, file.task].append(file.path)
-    for (split, task), paths in rivals.items():
-        if len(paths) > 1 and not chosen:
-            paths.sort(key=lambda path: mentioned_split(path) != "train")
-            raise SourceError(
-                f"Found {len(paths)} {task} files for the {split} split: {listed(paths)}. Choose "
-                f"with --annotations {paths[0]}, or give each a split: "
-                f"--annotations train={paths[0]} --annotations test={paths[1]}."
+    for file in files:
+        rivals[file.split, file.task].append(file)
+    for (split, task), group in rivals.items():
+        if len(group) > 1:
+            group.sort(key=lambda file: not file.is_named)
+            choice = " ".join(
+                flag("--annotations", f"{f.split}={f.path}") for f in _safe_choice(files)
             )
-    return annotation_files
+            raise SourceError(
+                f"Found {len(group)} {task} files for the {split} split: "
+                f"{listed(file.path for file in group)}. Name each file to use, such as: {choice}"
+            )
 
 
-def _stem(path: str) -> str:
-    return posixpath.splitext(posixpath.basename(path))[0]
-
-
-def _subset(path: str) -> str:
-    match = _TASK_PREFIX.fullmatch(_stem(path))
-    return match[2] if match else _stem(path)
-
-
-def _is_in_annotation_folder(path: str) -> bool:
-    return bool(_ANNOTATION_FOLDER.fullmatch(posixpath.basename(posixpath.dirname(path))))
-
-
-def _base(path: str) -> str:
-    """The folder that a file's images are in or under."""
-    folder = posixpath.dirname(path)
-    return posixpath.dirname(folder) if _is_in_annotation_folder(path) else folder
+def _safe_choice(files: Sequence[AnnotationFile]) -> list[AnnotationFile]:
+    """One file for each split and task, none of which lists the images of another split's."""
+    chosen: dict[tuple[str, str], AnnotationFile] = {}
+    splits: dict[tuple[str, str], str] = {}
+    for file in sorted(files, key=lambda file: not file.is_named):
+        # Folders that are named as splits each have images of their own.
+        own = file.base if folder_split(path_parts(file.base)) else ""
+        names = [(own, name) for name in file.document.image_names]
+        if (file.split, file.task) not in chosen and all(
+            splits.get(n, file.split) == file.split for n in names
+        ):
+            chosen[file.split, file.task] = file
+            splits.update(dict.fromkeys(names, file.split))
+    return list(chosen.values())
 
 
 def _task(document: Document) -> str:
-    match = _TASK_PREFIX.fullmatch(_stem(document.text.name))
+    match = TASK_PREFIX.fullmatch(stem_of(document.text.name))
     named = match[1].removeprefix("person_") if match else None
     if not len(document.kinds):
         return named or "image_info"
@@ -93,66 +124,59 @@ def _task(document: Document) -> str:
     return "keypoints" if document.has_keypoints else "instances"
 
 
-def _splits(paths: list[str]) -> list[str]:
-    bases = {_base(path) for path in paths}
-    namesakes = Counter(map(posixpath.basename, paths))
-
-    def own_name(path: str) -> str | None:
-        """A subset or a folder that is not one of the usual splits."""
-        if _is_in_annotation_folder(path) and _subset(path) not in (_stem(path), "default"):
-            return split_name(_subset(path))
-        if len(bases) > 1 and namesakes[posixpath.basename(path)] > 1 and _base(path):
-            return split_name(posixpath.basename(_base(path)))
-        return None
-
-    def folder_meaning(path: str) -> str | None:
-        return next(filter(None, map(exact_meaning, path.split("/")[-2::-1])), None)
-
-    def standard_name(path: str) -> str | None:
-        by_folder = folder_meaning(path)
-        # A name that the folders of several splits share, like `crash_test.json`, names none.
-        twins = (p for p in paths if posixpath.basename(p) == posixpath.basename(path))
-        if by_folder and any(folder_meaning(p) not in (None, by_folder) for p in twins):
-            return by_folder
-        by_words = mentioned_split(posixpath.basename(_base(path))) if len(bases) > 1 else None
-        return mentioned_split(_stem(path)) or by_folder or by_words
-
-    standard = [standard_name(path) for path in paths]
-    names = [name or own_name(path) for name, path in zip(standard, paths, strict=True)]
-    if not any(standard) and len(set(names)) == 1:
-        return ["train"] * len(paths)
-    return [name or "train" for name in names]
-
-
 def image_folder(
     listing: Listing, file: AnnotationFile, files: Sequence[AnnotationFile]
 ) -> ImageFolder:
-    tree, names = listing.tree, file.document.image_names
-    masks = tuple(f"{_own_folder(other)}/" for other in files if other.document.mask_names)
+    tree, names, split = listing.tree, file.document.image_names, file.named_split
     if given := _given_folders(listing, file.split):
-        return infer_folder(tree, names, file.split, given, tuple(map(as_prefix, given)))
-    folder, base, subset = posixpath.dirname(file.path), _base(file.path), _subset(file.path)
+        scopes = tuple(map(as_prefix, given))
+        root = infer_folder(tree, names, split, given, scopes)
+        root = (
+            root
+            if root.is_evident
+            else infer_folder(tree, names, split, given, scopes, (), folded_stem)
+        )
+        return replace(
+            root, trusted=scopes, is_given=True, rival=None if root.home in scopes else root.rival
+        )
+    folder, base, subset = (
+        posixpath.dirname(file.path),
+        base_folder(file.path),
+        subset_of(file.path),
+    )
     join = posixpath.join
     expected = [join(base, subset), join(base, "images", subset), join(folder, "data")]
     expected += [join(folder, "images"), join(base, "images"), folder, base]
+    masks = tuple(f"{_own_folder(other)}/" for other in files if other.document.mask_names)
+    exports = tuple(export for export in tree.exports if not file.path.startswith(export))
     # Look further up only if nothing is nearby: `annotations/train/x.json`, `images/train/`.
-    scope = base
-    while True:
-        root = infer_folder(tree, names, file.split, expected, (as_prefix(scope),), masks)
-        if root.is_evident or not scope:
+    parts = path_parts(base)
+    scopes = tuple(as_prefix("/".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+    attempts = product((str, folded_stem), dict.fromkeys([masks + exports, masks]), scopes)
+    fallback = ImageFolder("", ("",), masks, is_evident=False, trusted=tuple(expected))
+    for fold, excluded, scope in attempts:
+        root = infer_folder(tree, names, split, expected, (scope,), excluded, fold)
+        root = replace(root, trusted=tuple(expected))
+        if root.is_evident and not any(map(holds_derived, root.untrusted_parts(root.home))):
             return root
-        scope = posixpath.dirname(scope)
+    return fallback
 
 
-def mask_folder(listing: Listing, file: AnnotationFile, image_files: ImageFolder) -> ImageFolder:
-    names = list(file.document.mask_names.values())
-    own = _own_folder(file)
-    if listing.tree.has_folder(own):
-        return ImageFolder.at(own)
+def mask_folder(
+    listing: Listing, file: AnnotationFile, files: Sequence[AnnotationFile], images: ImageFolder
+) -> ImageFolder:
+    names, tree = list(file.document.mask_names.values()), listing.tree
+    if tree.has_folder(_own_folder(file)):
+        return ImageFolder.at(_own_folder(file))
+    excluded = [f"{_own_folder(other)}/" for other in files if other.document.mask_names]
+    excluded += (other.base for other in files if not file.base.startswith(other.base))
     # A PNG image may have its mask's name.
-    clash = not set(names).isdisjoint(file.document.image_names)
-    excluded = (image_files.home,) if clash and image_files.home else ()
-    return infer_folder(listing.tree, names, file.split, [], ("",), excluded)
+    if images.home and not set(names).isdisjoint(file.document.image_names):
+        excluded.append(images.home)
+    others = {other.split for other in files} - {file.split}
+    folders = {path.rpartition("/")[0] for path in tree.files} if others else ()
+    excluded += (f"{f}/" for f in folders if mentioned_split(posixpath.basename(f)) in others)
+    return infer_folder(tree, names, file.split, [], ("",), tuple(excluded))
 
 
 def _own_folder(file: AnnotationFile) -> str:

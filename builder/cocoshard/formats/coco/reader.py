@@ -5,13 +5,17 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.split_names import mentioned_split
-from cocoshard.base.text import listed
+from cocoshard.base.problems import Note
+from cocoshard.base.split_names import exact_meaning, folder_split, mentioned_split
+from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Tree
+from cocoshard.files.tree import EXPORT_RECEIPT, Tree
+from cocoshard.formats.coco.file_names import subset_of
 from cocoshard.formats.coco.json_text import BrokenJsonError, JsonOpener, JsonText
 from cocoshard.formats.coco.scanning import ArraySpan, outline, parse_span
 from cocoshard.formats.protocols import CocoText
@@ -22,6 +26,9 @@ _SIDECARS = 100
 _COCO_NAME = re.compile(
     r"coco|annotation|instances|keypoints|captions|panoptic|^(labels|result|train|val|valid|test)\.",
     re.IGNORECASE,
+)
+_ANNOTATION_KEYS = frozenset(
+    ("bbox", "category_id", "segmentation", "keypoints", "caption", "segments_info")
 )
 _COCO_START = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[')
 
@@ -38,18 +45,18 @@ class CocoReader:
     def detect(self, tree: Tree) -> bool:
         return any(map(_is_json, tree.files))
 
-    def read(self, listing: Listing) -> Iterator[CocoText]:
+    def read(self, listing: Listing, note: Note) -> Iterator[CocoText]:
         opener, files = JsonOpener(), listing.tree.files
         for item in listing.annotations:
             if item.path in files:
                 text = opener.open(files[item.path])
-                yield CocoText(text, item.split, _coco_outline(text))
+                yield CocoText(text, item.split, _coco_outline(text, note))
             else:
                 paths = _for_split(listing.members[item.path], item.split)
-                found = _search(listing, paths, item.path, opener)
+                found = _search(listing, paths, item.path, opener, note)
                 yield from (document._replace(split=item.split) for document in found)
         if not listing.annotations:
-            yield from _search(listing, files, listing.location, opener)
+            yield from _search_outside_exports(listing, opener, note)
 
 
 def _is_json(path: str) -> bool:
@@ -61,30 +68,55 @@ def _for_split(paths: list[str], split: str | None) -> list[str]:
     return own or paths
 
 
+def _search_outside_exports(listing: Listing, opener: JsonOpener, note: Note) -> Iterator[CocoText]:
+    """What `export` wrote inside a source is a copy of it, unless the source has nothing else."""
+    files, exports, where = listing.tree.files, listing.tree.exports, listing.location
+    if exports:
+        with suppress(_NotCocoError):
+            yield from _search(
+                listing, [p for p in files if not p.startswith(exports)], where, opener, note
+            )
+            about = f"`cocoshard export` wrote {listed(exports, 3)} inside the source"
+            if any(folder_split(export.split("/")[-2:]) for export in exports):
+                raise SourceError(
+                    f"{about}, and it may be a split or a copy. Move it out of {where}, or delete "
+                    f"its {EXPORT_RECEIPT} if it is a split."
+                )
+            note(f"{about}, so it was passed over. Delete its {EXPORT_RECEIPT} to have it read.")
+            return
+    yield from _search(listing, files, where, opener, note)
+
+
 def _search(
-    listing: Listing, paths: Iterable[str], where: str, opener: JsonOpener
+    listing: Listing, paths: Iterable[str], where: str, opener: JsonOpener, note: Note
 ) -> Iterator[CocoText]:
     candidates = sorted(path for path in paths if _is_json(path))
     crowded = Counter(map(posixpath.dirname, candidates))
-    is_found, passed_over = False, []
+    is_found, passed_over, doubts = False, [], []
     for path in candidates:
         if crowded[posixpath.dirname(path)] > _SIDECARS and not _is_named_like_coco(path):
             continue
         text = opener.open(listing.tree.files[path])
         try:
-            members = _coco_outline(text)
+            members = _coco_outline(text, note)
         except _NotCocoError as error:
             passed_over.append(error)
+            if not isinstance(error, _ResultsError) and _may_be_a_split(text):
+                doubts.append(f"Passed over: {error}")
         else:
             is_found = True
             yield CocoText(text, outline=members)
     if is_found:
+        for doubt in doubts[:3]:
+            note(doubt)
         return
     results = [error for error in passed_over if isinstance(error, _ResultsError)]
     if results or len(passed_over) == 1:
         raise (results or passed_over)[0]
     others = f" ({listed(candidates, 4)} have no `images` list)" if candidates else ""
-    raise SourceError(
+    if unreadable := listing.tree.unreadable:
+        others += f" ({listed((f'{path} {why}' for path, why in unreadable.items()), 3)})"
+    raise _NotCocoError(
         f"No COCO JSON was found in {where}{others}. Give the folder or zip that holds it, "
         "or name it with --annotations."
     )
@@ -94,7 +126,12 @@ def _is_named_like_coco(path: str) -> bool:
     return bool(_COCO_NAME.search(posixpath.basename(path)))
 
 
-def _coco_outline(text: JsonText) -> Record:
+def _may_be_a_split(text: JsonText) -> bool:
+    head = text.read(0, min(text.size, 1 << 16)).lower()
+    return bool(_COCO_START.search(head) or exact_meaning(subset_of(text.name)))
+
+
+def _coco_outline(text: JsonText, note: Note) -> Record:
     head = text.read(0, min(text.size, 1 << 16)).removeprefix(codecs.BOM_UTF8).lstrip()
     if head.startswith(b"version https://git-lfs"):
         raise SourceError(
@@ -120,9 +157,10 @@ def _coco_outline(text: JsonText) -> Record:
     except BrokenJsonError as error:
         raise (error if is_meant else _NotCocoError(str(error))) from None
     if _lists_images(text, members):
+        _require_annotations_listed(text, members, note)
         return members
     annotations = members.get("annotations")
-    has_annotations = type(annotations) is ArraySpan and "image_id" in _first(text, annotations)
+    has_annotations = "image_id" in _first(text, annotations)
     raise (SourceError if has_annotations else _NotCocoError)(
         f"{text.name} is not a COCO dataset: it has no `images` list of records. Add the "
         "list, or choose other files with --annotations."
@@ -140,8 +178,44 @@ def _lists_images(text: JsonText, members: Record) -> bool:
     return (has_company and bool(first)) or any(key in first for key in NAME_KEYS[:2])
 
 
-def _first(text: JsonText, span: ArraySpan) -> Record:
-    if not len(span.item_starts):
-        return {}
-    record = parse_span(text, int(span.item_starts[0]), int(span.item_ends[0]))
+def _require_annotations_listed(text: JsonText, members: Record, note: Note) -> None:
+    """Records in another place would be kept as a table, and the rows would have no objects."""
+    annotations = members.get("annotations")
+    is_list = type(annotations) is ArraySpan
+    if type(annotations) is dict and not _ANNOTATION_KEYS.isdisjoint(_first(text, annotations)):
+        raise SourceError(
+            f"{text.name}: `annotations` is a JSON object, where COCO has a list of records. Make "
+            "it the list of its values, each with its `image_id`."
+        )
+    for key in members.keys() - {"images", "annotations", "categories"}:
+        first = _first(text, members[key])
+        if "image_id" not in first or _ANNOTATION_KEYS.isdisjoint(first):
+            continue
+        if not is_list:
+            raise SourceError(
+                f"{text.name} has no `annotations` list, and its {shown(key)} holds such records. "
+                "Rename that key to `annotations`."
+            )
+        if "bbox" in first or not _first(text, annotations):
+            note(
+                f"{text.name}: the records under {shown(key)} are kept, but only those under "
+                "`annotations` become objects."
+            )
+    for key, value in () if _first(text, annotations) else _first(text, members["images"]).items():
+        if not _ANNOTATION_KEYS.isdisjoint(_first(text, value) if type(value) is list else ()):
+            note(
+                f"{text.name}: each image's {shown(key)} is kept, but only the records of a "
+                "top-level `annotations` list become objects."
+            )
+
+
+def _first(text: JsonText, records: Any) -> Record:
+    """Of a list, or of an object that has records or lists of them by id."""
+    if type(records) is ArraySpan and len(records.item_starts):
+        records = [parse_span(text, int(records.item_starts[0]), int(records.item_ends[0]))]
+    if type(records) is dict:
+        if "image_id" in records:
+            return records
+        records = next(filter(None, records.values()), None)
+    record = records[0] if type(records) is list and records else records
     return record if type(record) is dict else {}

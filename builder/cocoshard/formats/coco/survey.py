@@ -14,11 +14,12 @@ import xxhash
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.progress import Advance
-from cocoshard.base.text import shown
-from cocoshard.base.values import INT64, Record, id_text, is_int64, is_int_text
+from cocoshard.base.text import listed, shown
+from cocoshard.base.values import INT64, Record, id_text, is_int64, is_int_text, same
 from cocoshard.formats.coco.json_text import JsonText, Records
 from cocoshard.formats.coco.scanning import ArraySpan, Chunk, parse_span, read_chunks
 from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.boxes import rotation_in
 from cocoshard.schema.columns import (
     OBJECT_COLUMNS,
     ROW_COLUMNS,
@@ -27,6 +28,7 @@ from cocoshard.schema.columns import (
     ObjectSchema,
     RowSchema,
 )
+from cocoshard.schema.fields import parse_record
 from cocoshard.schema.images import NAME_KEYS, derived_id, image_name
 from cocoshard.schema.inferred_types import ExtraColumns
 
@@ -57,10 +59,16 @@ class Document:
     # The share of the annotations' text that is not white space.
     density: float = 1.0
     has_keypoints: bool = False
+    # False if its objects are only labels, with no box, mask or keypoints.
+    has_geometry: bool = False
+    # How many boxes have CVAT's `rotation`.
+    rotated_boxes: int = 0
     # How often each `category_id` is used, by its text; None stands for none at all.
     category_uses: Counter[str | None] = field(default_factory=Counter)
     # The mask's file name for an image's position.
     mask_names: dict[int, str] = field(default_factory=dict)
+    # The name that an image had before Roboflow renamed it, by the name that it has.
+    original_names: dict[str, str] = field(default_factory=dict)
 
 
 class _IdType:
@@ -143,12 +151,17 @@ class Survey:
                 pairs = zip(ids, names, strict=True)
                 document.image_ids += (id_text(derived_id(n) if i is None else i) for i, n in pairs)
             document.image_names += names
+            for name, extra in (
+                zip(names, chunk.column("extra"), strict=True) if "extra" in chunk.keys else ()
+            ):
+                if type(extra) is dict and type(extra.get("name")) is str:
+                    document.original_names[name] = extra["name"]
             self._image_extras.add(chunk.keys, chunk.column)
             hashes.append(chunk.hashes)
         document.images = _records(document.text, span, hashes)
 
     def _add_annotations(self, document: Document, span: ArraySpan, advance: Advance) -> None:
-        owner_of = _Owners(document.text.name, document.image_ids, document.image_names)
+        owner_of = _Owners(document)
         hashes, owners, kinds, codes, densities = [], [], [], [], []
         chunks: Iterator[Chunk] = iter(())
         if span is not _NO_SPAN:
@@ -187,6 +200,12 @@ class Survey:
 
     def _add_objects(self, document: Document, chunk: Chunk) -> None:
         self._objects.add(chunk.keys, chunk.column, document)
+        for key in () if document.has_geometry else _GEOMETRY:
+            # Datumaro gives a label a box of zeros.
+            texts = b"".join(filter(None, chunk.texts(key))).replace(b"null", b"")
+            document.has_geometry |= bool(texts.strip(b'[], \t\r\n"0.'))
+        if "attributes" in chunk.keys:
+            document.rotated_boxes += sum(map(bool, map(rotation_in, chunk.column("attributes"))))
         if "rle" not in self._seen and "segmentation" in chunk.keys:
             masks = b"".join(filter(None, chunk.texts("segmentation")))
             found = {
@@ -232,13 +251,13 @@ def _records(text: JsonText, span: ArraySpan, hashes: list[npt.NDArray[np.uint64
 class _Owners:
     """From `image_id` values to positions in a file's `images`."""
 
-    def __init__(self, file: str, ids: list[str], image_names: list[str]) -> None:
-        self._by_text = {text: position for position, text in enumerate(ids)}
-        if len(self._by_text) < len(ids):
-            first = next(p for p, text in enumerate(ids) if self._by_text[text] != p)
-            names = (image_names[p] for p in (first, self._by_text[ids[first]]))
-            raise same_id_error(file, ids[first], *names)
-        numbered = [(int(t), p) for p, t in enumerate(ids) if is_int_text(t)]
+    def __init__(self, document: Document) -> None:
+        ids = document.image_ids
+        self._by_text = dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))
+        for again, text in enumerate(ids) if len(self._by_text) < len(ids) else ():
+            if (first := self._by_text[text]) != again:
+                _require_same_image(document, first, again)
+        numbered = [(int(t), p) for t, p in self._by_text.items() if is_int_text(t)]
         self._numbers, self._positions = (
             np.array(sorted(numbered), np.int64).reshape(-1, 2).T.copy()
         )
@@ -249,6 +268,23 @@ class _Owners:
         wanted = np.array(image_ids, np.int64)
         at = np.searchsorted(self._numbers, wanted).clip(max=len(self._numbers) - 1)
         return np.where(self._numbers[at] == wanted, self._positions[at], -1)
+
+
+def _require_same_image(document: Document, first: int, again: int) -> None:
+    """A record that is listed twice is one image."""
+    path, image_id = document.text.name, document.image_ids[first]
+    a, b = (
+        parse_record(text, path) for text in document.images.take(indices([first, again])).read()
+    )
+    names = document.image_names[first], document.image_names[again]
+    if names[0] != names[1]:
+        raise same_id_error(path, image_id, *names)
+    if not same(a, b):
+        keys = [key for key in a | b if key not in a or key not in b or not same(a[key], b[key])]
+        raise SourceError(
+            f"{path} lists the image {shown(names[0])} twice with the id {shown(image_id)}, and "
+            f"the records differ in {listed(map(shown, keys))}. Keep one of them."
+        )
 
 
 def same_id_error(where: str, image_id: str, *names: str) -> SourceError:

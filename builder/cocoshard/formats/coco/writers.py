@@ -10,13 +10,7 @@ from typing import IO, Any
 
 from cocoshard.base.values import Record, dump_bytes
 from cocoshard.dataset.opening import Dataset
-from cocoshard.formats.normalise import (
-    KEYPOINT_KEYS,
-    NormalisedImage,
-    Normaliser,
-    category_table,
-    without,
-)
+from cocoshard.formats.normalise import KEYPOINT_KEYS, NormalisedImage, Normaliser, without
 from cocoshard.metadata.table_writer import TABLE, TableFile, table_row
 from cocoshard.schema.restore import Restored
 
@@ -95,8 +89,8 @@ class SourceWriter:
     def add(self, image: Restored) -> Iterator[tuple[str, bytes]]:
         row, key = image.row, self._origin.table_key
         self._splits.add(image.source_split)
-        for path, record in image.images.items():
-            self._spools.add(path, "images", [record])
+        for path, records in image.images.items():
+            self._spools.add(path, "images", records)
         for path, records in image.annotations.items():
             self._spools.add(path, "annotations", records)
         if key and (values := table_row(self._origin, row, image.extra)):
@@ -113,12 +107,11 @@ class SourceWriter:
 class CocoWriter:
     """`annotations/<task>_<split>.json`, and a folder of images for each split."""
 
-    keeps_category_ids = True
     _VALIDATION = "val"
 
     def __init__(self, normaliser: Normaliser, folder: str) -> None:
         dataset, self._spools = normaliser.dataset, _Spools(folder)
-        self._categories = category_table(dataset, self.keeps_category_ids)
+        self._categories = normaliser.categories
         self._source_tables = list(dataset.tables().values())
         self._has_keypoints = "keypoints" in dataset.manifest.features["objects"]["feature"]
         self._folders = {s: self._VALIDATION if s == "validation" else s for s in normaliser.splits}
@@ -185,12 +178,10 @@ class CocoWriter:
 class RoboflowWriter(CocoWriter):
     """`<split>/_annotations.coco.json` beside the images, with objects only."""
 
-    # rfdetr takes a category's id for its class index.
-    keeps_category_ids = False
     _VALIDATION = "valid"
 
     def _path(self, task: str, split: str) -> str:
         return f"{self._folders[split]}/_annotations.coco.json"
 
     def _by_task(self, image: NormalisedImage) -> dict[str, list[Record]]:
-        return {"instances": image.objects}
+        return {"instances": self._with_ids(image.objects)}

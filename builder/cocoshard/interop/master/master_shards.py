@@ -167,7 +167,7 @@ def write_shards(
 def _write(path: str, batches: Iterator[pa.RecordBatch], advance: Advance) -> None:
     options = {"use_dictionary": _SMALL_COLUMNS, "write_statistics": _SMALL_COLUMNS[:-1]}
     with (
-        pa.OSFile(path, "wb") as sink,
+        pa.OSFile(os.fsencode(path), "wb") as sink,
         pq.ParquetWriter(sink, SCHEMA, compression="zstd", **options) as writer,
         ThreadPoolExecutor(1) as pool,
     ):

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import PathLike, SourceOptions, SplitPath, StorageOptions
-from cocoshard.base.problems import Code, Problem
+from cocoshard.base.problems import Code, Problem, ignore_note
 from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import is_int_text
@@ -76,13 +78,15 @@ class Selection:
 def select_rows(root: PathLike, strict: bool, storage_options: StorageOptions) -> Selection:
     listing = _list(root, storage_options)
     inputs = listing.tree.files[TABLE], listing.tree.files[ANNOTATIONS]
-    table = read_table(inputs[0], "filename", key_remedy="'filename'")
+    table = read_table(inputs[0], "filename", None, ignore_note, key_remedy="'filename'")
     places = {name: _place_column(table, name) for name in PLACE_COLUMNS}
-    (file,), _ = read_annotations(listing)
+    (file,), _ = read_annotations(listing, ignore_note)
     problems: list[Problem] = []
-    images = find_images(listing, [file], problems.append)
+    images = find_images(listing, [file], problems.append, ignore_note)
     selection = Selection(table, places, file.document, inputs, strict)
     selection.doubts = [p for p in problems if p.code == Code.REPEATED_FILE_NAME]
+    # An image that is listed twice has the position of its first record.
+    positions = np.unique(images.items[file.path], return_index=True)[1]
     causes = {problem.image_id: Code(problem.code) for problem in reversed(problems)}
     for record, fits in enumerate(images_of_rows(table, images, range(len(images.ids)))):
         if not fits:
@@ -94,7 +98,7 @@ def select_rows(root: PathLike, strict: bool, storage_options: StorageOptions) -
                 record, causes[images.ids[image]], f"has no usable file in {IMAGE_FOLDER}"
             )
         elif is_int_text(images.ids[image]):
-            selection.rows.append(Row(record, image, image_file))
+            selection.rows.append(Row(record, int(positions[image]), image_file))
         else:
             raise SourceError(
                 f"{ANNOTATIONS}: the image {shown(images.names[image])} has the id "

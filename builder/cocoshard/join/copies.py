@@ -1,0 +1,51 @@
+"""Which rows hold the same image, known before any shard is written."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import xxhash
+
+from cocoshard.base.progress import progress
+from cocoshard.dataset.row_index import IndexedRows, file_key
+from cocoshard.files.tree import Entry, read_entries
+
+
+def content_hashes(files: Sequence[Entry], earlier: IndexedRows | None) -> list[bytes | None]:
+    """The hash of each file that may equal another, here or in the last commit.
+
+    Only files of equal size can be equal, and one that the last commit read is not read again.
+    """
+    known = dict(zip(earlier.file_keys, earlier.image_hashes, strict=True)) if earlier else {}
+    hashes = [known.get(file_key(entry)) for entry in files]
+    sizes = Counter(entry.size for entry in files)
+    sizes.update(set(earlier.image_sizes) if earlier else ())
+    unknown = [
+        row for row, entry in enumerate(files) if hashes[row] is None and sizes[entry.size] > 1
+    ]
+    with progress("Looking for copies", len(unknown)) as advance:
+        for row, data in zip(unknown, read_entries([files[row] for row in unknown]), strict=True):
+            hashes[row] = xxhash.xxh3_128_digest(data)
+            advance(1)
+    return hashes
+
+
+def linked_keys(groups: Sequence[str | None], links: Sequence[Sequence[Hashable]]) -> list[str]:
+    """For each row, the least group that it is joined to by a chain of equal groups or links."""
+    parents = list(range(len(groups)))
+
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
+        return row
+
+    for values in (groups, *links):
+        firsts: dict[Hashable, int] = {}
+        for row, value in enumerate(values):
+            if value is not None:
+                parents[root(row)] = root(firsts.setdefault(value, row))
+    least: dict[int, str] = {}
+    for row, group in enumerate(groups):
+        if group is not None:
+            least[root(row)] = min(group, least.get(root(row), group))
+    return [least.get(root(row)) or f"row:{row}" for row in range(len(groups))]

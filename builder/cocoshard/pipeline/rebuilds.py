@@ -1,0 +1,117 @@
+"""What a build must say, or refuse, because of the dataset that it replaces."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from cocoshard.base.errors import SourceError
+from cocoshard.base.options import SourceKeywords, SourceOptions, SplitOptions, declared_options
+from cocoshard.base.problems import Code, Note, Problem
+from cocoshard.base.text import counted, flag, listed, shown
+from cocoshard.dataset.manifest import Manifest, converted
+from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.row_index import IndexedRows
+from cocoshard.files.listing import Listing
+
+_LOSSES = (Code.MISSING_IMAGE, Code.AMBIGUOUS_IMAGE, Code.UNREADABLE_IMAGE, Code.UNREADABLE_PATH)
+
+
+def chosen_splitting(given: SplitOptions, previous: Manifest | None, note: Note) -> SplitOptions:
+    """The split options that were given, with what the dataset remembers."""
+    old = converted(previous.splitting, SplitOptions) if previous else SplitOptions()
+    if not given:
+        if given.has_seed and not old.ratios:
+            note("--seed changes nothing without --split-ratios.")
+        return replace(old, seed=given.seed) if given.has_seed and old.ratios else old
+    if not given.has_seed and old.seed and replace(given, seed=old.seed) == old:
+        note(
+            f"The dataset was divided with --seed {old.seed}, which was kept so that no "
+            "image moves."
+        )
+        return old
+    if given.ratios and old.group_by and not given.group_by:
+        earlier = flag("--group-by", old.group_by)
+        note(
+            f"The last build had {earlier} and this one does not, so the images were "
+            "divided afresh."
+        )
+    return given
+
+
+def mention_forgotten_options(previous: Manifest, listing: Listing, note: Note) -> None:
+    old, new = converted(previous.origin.options, SourceOptions), listing.resolved_options()
+    forgotten = []
+    for name, (_, option) in declared_options(SourceKeywords).items():
+        was, now, spelled = getattr(old, name), getattr(new, name), f"--{name.replace('_', '-')}"
+        if was and was != option.default and (not now or now == option.default):
+            values = (
+                [p.path if not p.split else f"{p.split}={p.path}" for p in was]
+                if type(was) is tuple
+                else [was]
+            )
+            forgotten += [spelled if value is True else flag(spelled, value) for value in values]
+    if forgotten:
+        note(
+            f"The last build had {listed(forgotten)}, and this one does not. Source options "
+            "are not "
+            "remembered: if that was not meant, build again with them."
+        )
+
+
+def require_no_loss(
+    old: Dataset, index: pa.Table, problems: Sequence[Problem], known: Iterable[Problem]
+) -> None:
+    """Refuse to lose over half of a split to files that the source should have, and does not.
+
+    `known` are the last commit's problems. Rows that the source no longer lists go on purpose.
+    """
+    seen = {(p.code, p.split, p.id or p.file) for p in known}
+    causes = [
+        p for p in problems if p.code in _LOSSES and (p.code, p.split, p.id or p.file) not in seen
+    ]
+    if not causes:
+        return
+    rows, kept = IndexedRows.of(old.row_index), set(index["path"].to_pylist())
+    gone: dict[str, list[str]] = defaultdict(list)
+    for split, source_split, path in zip(rows.splits, rows.source_splits, rows.paths, strict=True):
+        if path not in kept:
+            gone[split].append(source_split)
+    for split, count in old.manifest.rows().items():
+        sources, lost = set(gone[split]), len(gone[split])
+        if not rows.splits:  # On the Hub, a dataset from before the index has only its counts.
+            sources, lost = (
+                {p.split or "" for p in causes},
+                count - index["split"].to_pylist().count(split),
+            )
+        own = [p for p in causes if p.split is None or p.split in sources]
+        lost = lost if any(p.split is None for p in own) else min(lost, len(own))
+        if 2 * lost > count:
+            raise SourceError(
+                f"The {split} split would lose {lost:,} of its {counted(count, 'row')}, so "
+                "nothing was "
+                f"changed. The first cause is in {own[0]}. Mend the source, or go on with "
+                "--allow-loss."
+            )
+
+
+def mention_other_images(old: pa.Table, new: pa.Table, note: Note) -> None:
+    """A folder of the same names may have taken a lost one's place, and only the past shows it."""
+    if old["path"].equals(new["path"]):
+        return
+    keys = ["source_split", "file_name", "path", "image_hash"]
+    before = {
+        (s, name): rest
+        for s, name, *rest in zip(*old.select(keys).to_pydict().values(), strict=True)
+    }
+    paths, changed = set(new["path"].to_pylist()), []
+    for split, name, path, content in zip(*new.select(keys).to_pydict().values(), strict=True):
+        old_path, old_content = before.get((split, name), (path, content))
+        if old_path not in paths and old_content != content:
+            changed.append(f"{shown(path)} in place of {shown(old_path)}")
+    if changed:
+        note(
+            f"{counted(len(changed), 'row')} now took another image from another place, such as "
+            f"{changed[0]}. If the first is lost, bring it back and build again."
+        )
