@@ -1,8 +1,11 @@
 """`CocoBuilder` and the ways of loading, through stock `datasets`."""
 
+import copy
+import gc
 import inspect
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -234,3 +237,27 @@ def test_a_script_needs_no_main_guard_for_worker_processes(sample, shared_datase
     assert (done.returncode, done.stderr) == (0, b"")
     assert len(set(re.findall(rb"/(\w+)/\d+\.jpg", done.stdout))) < 3
     assert snapshot(out / "data") == snapshot(shared_dataset / "data")
+
+
+def test_a_large_zip_is_previewed_and_its_stream_outlives_its_builder(sample, tmp_path):
+    pad(sample / "annotations/instances_test.json", 17 << 20)  # So that it is copied to a file.
+    archive = shutil.make_archive(tmp_path / "export", "zip", sample)
+    assert cocoshard.preview(archive, tmp_path / "page.html").pictures == 40
+    stream = cocoshard.load_dataset(archive, split="test", streaming=True)
+    pickled, copied = pickle.dumps(stream), copy.deepcopy(stream)
+    del stream
+    gc.collect()
+    assert len(list(copied)) == 8
+    del copied
+    gc.collect()
+    assert len(list(pickle.loads(pickled))) == 8
+
+
+def test_a_cache_that_cannot_be_written(shared_sample, shared_dataset, tmp_path, out):
+    cache = {"cache_dir": str(write_files(tmp_path, {"file": ""}) / "file/cache")}
+    for path in (shared_sample, shared_dataset):
+        assert len(list(cocoshard.load_dataset(path, split="test", streaming=True, **cache))) == 8
+        with pytest.raises(cocoshard.CocoshardError, match="the cache of `datasets`.*cache_dir"):
+            cocoshard.load_dataset(path, **cache)
+    cocoshard.CocoBuilder(data_dir=shared_sample, **cache).download_and_prepare(str(out))
+    assert datasets.load_from_disk(str(out)).num_rows == ROWS

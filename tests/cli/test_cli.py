@@ -3,13 +3,15 @@
 import json
 import os
 import pty
+import resource
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from support.readers import run
-from support.sources import coco, image, write_source
+from support.readers import command, run
+from support.sources import annotation, coco, image, write_files, write_source
 
 
 def test_build_prints_its_result_and_groups_its_warnings(tmp_path, out):
@@ -84,3 +86,82 @@ def test_long_work_shows_a_bar_on_a_terminal():
         check=True,
     )
     assert b"Writing:  50%" in os.read(screen, 1000)
+
+
+def test_build_says_what_it_took(shared_sample, out):
+    for _ in range(2):
+        assert run("build", shared_sample, out).stdout.splitlines()[3] == (
+            "  validation: annotations/instances_val.json, annotations/person_keypoints_val.json "
+            "and 1 more; images in val/; table metadata.csv"
+        )
+
+
+@pytest.mark.parametrize(
+    ("flag", "advises"),
+    [("--split-column=fold", False), ("--split-ratios=train=0.9,test=0.1", True)],
+)
+def test_missing_classes_take_a_line_a_split(tmp_path, out, flag, advises):
+    images = [image(n, fold="test" if n == 9 else "train") for n in range(10)]
+    categories = [{"id": n, "name": f"class {n}"} for n in range(10)]
+    data = coco(images, [annotation(n, n, category_id=n) for n in range(10)], categories=categories)
+    title, *lines = run("build", write_source(tmp_path / "s", data), out, flag).stderr.splitlines()
+    assert (title, [line.split()[1] for line in lines]) == (
+        "class-missing-from-split: 10",
+        ["train", "test"],
+    )
+    assert ("and 5 more" in lines[1], "--seed" in lines[1]) == (True, advises)
+
+
+def test_a_name_that_stdout_cannot_encode(tmp_path):
+    source = write_source(tmp_path / "s", coco(categories=[{"id": 1, "name": "杯"}]))
+    done = run("check", source, env={**os.environ, "PYTHONIOENCODING": "cp1252"})
+    assert (done.returncode, "\\u676f" in done.stdout) == (0, True)
+
+
+def test_paths_that_are_not_unicode(tmp_path):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    source = write_source(odd / "s")
+    write_files(source, {os.fsdecode(b"\xff.csv"): "", os.fsdecode(b"images/\xfe.jpg"): ""})
+    for words in (
+        ["build", source, odd / "out", "--format", "both"],
+        ["verify", odd / "out", "--against", source],
+        ["export", odd / "out", odd / "back"],
+        ["preview", odd / "out", odd / "page.html"],
+        ["check", shutil.make_archive(odd / "s", "tar", source), "--json"],
+    ):
+        assert run(*words).returncode == 0, words
+
+
+def test_a_full_stdout_and_no_memory_get_a_sentence(tmp_path, out):
+    source = write_source(tmp_path / "s")
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            command("check", source), stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, done.stderr) == (
+        1,
+        "Error: The work is done, but its result cannot be printed: No space left on device.\n",
+    )
+    os.truncate(source / "images/1.jpg", 1 << 30)
+    done = run(
+        "build",
+        source,
+        out,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (900 << 20,) * 2),
+    )
+    assert (done.returncode, "ran out of memory" in done.stderr) == (1, True)
+
+
+def test_an_export_that_is_terminated_leaves_no_spool(shared_dataset, out):
+    script = (
+        "import os, signal, sys; from cocoshard.cli.main import main\n"
+        "def hook(event, about):\n"
+        "    if event == 'open' and str(about[0]).endswith('/file-0'): os.kill(os.getpid(), "
+        "signal.SIGTERM)\n"
+        "sys.addaudithook(hook); main()"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, "export", shared_dataset, out]).returncode
+        == 143
+    )
+    assert not list(out.glob(".cocoshard-partial-*"))

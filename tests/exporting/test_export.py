@@ -1,6 +1,7 @@
 """Subsets, the normalised layouts, and what an export will not write over."""
 
 import json
+import resource
 
 import pytest
 from pycocotools.coco import COCO
@@ -9,9 +10,20 @@ from pycocotools.cocoeval import COCOeval
 import cocoshard
 from cocoshard.exporting.destination import Destination
 from cocoshard.storage.local import LocalStore
-from support.readers import parquet_rows
+from support.readers import parquet_rows, run
 from support.roundtrip import Built, build_coco, build_folder
-from support.sources import annotation, coco, image, picture, snapshot, without, write_files
+from support.sources import (
+    annotation,
+    coco,
+    image,
+    picture,
+    snapshot,
+    without,
+    write_files,
+    write_source,
+)
+
+RECEIPT = ".cocoshard-export.json"
 
 
 def test_the_sample_comes_back_from_either_format(shared_sample, tmp_path):
@@ -160,3 +172,49 @@ def test_nothing_is_written_outside_dest(tmp_path, out):
     with pytest.raises(cocoshard.CocoshardError, match="leads out of"):
         cocoshard.export(built.folder, out)
     assert snapshot(tmp_path / "elsewhere") == {}
+
+
+def divided(source, out, ratios):
+    cocoshard.build(source, out, split_ratios=ratios)
+    return out
+
+
+@pytest.mark.parametrize("layout", ["coco", "roboflow"])
+@pytest.mark.parametrize("options", [{}, {"split": "train"}, {"where": "image_id=3"}])
+def test_a_second_export_removes_the_first_ones_files(tmp_path, out, layout, options):
+    source, dest = write_source(tmp_path / "s", coco([image(n) for n in range(10)])), tmp_path / "e"
+    cocoshard.export(divided(source, out, "train=0.5,test=0.5"), dest, layout=layout)
+    write_files(dest, {"mine.txt": "mine"})
+    divided(source, out, "train=0.7,validation=0.3")
+    for folder in (dest, tmp_path / "clean"):
+        cocoshard.export(out, folder, layout=layout, **options)
+    found, clean = snapshot(dest), snapshot(tmp_path / "clean")
+    assert found | {RECEIPT: b""} == clean | {RECEIPT: b"", "mine.txt": b"mine"}
+    assert not (dest / "test").exists()
+
+
+def test_what_a_second_export_keeps(shared_dataset, out):
+    for split in ("train", "test"):
+        cocoshard.export(shared_dataset, out, split=split)
+    assert len(list(out.rglob("*.jpg"))) == 32
+    cocoshard.export(shared_dataset, out, no_images=True)
+    assert len(list(out.rglob("*.jpg"))) == 32
+    (out / "test/0040.jpg").write_bytes(b"retouched")
+    result = cocoshard.export(shared_dataset, out, split="train")
+    assert (snapshot(out / "test"), "test/0040.jpg" in result.notes[0]) == (
+        {"0040.jpg": b"retouched"},
+        True,
+    )
+
+
+def test_many_files_with_few_descriptors_after_a_killed_export(tmp_path, out):
+    files = {
+        f"p{n}/{name}": content
+        for n in range(150)
+        for name, content in (("c.json", coco([image(1)])), ("1.jpg", picture(n)))
+    }
+    built = build_folder(write_files(tmp_path / "s", files))
+    write_files(out, {f".cocoshard-partial-{'0' * 32}/spool-0": "left by a kill"})
+    few = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # noqa: E731
+    assert run("export", built.folder, out, preexec_fn=few).returncode == 0
+    assert snapshot(out).keys() - {RECEIPT} == files.keys()

@@ -117,7 +117,7 @@ def test_layout(tmp_path, out, layout, packing):
     if "zip" in packing:
         source = shutil.make_archive(tmp_path / "export", "zip", source)
     result = cocoshard.build(source, out)
-    assert result.problems == {}
+    assert (result.problems, result.notes) == ({}, ())
     assert {s: parquet_rows(out, s)[0]["image"]["bytes"] for s in result.rows} == expected
 
 
@@ -175,7 +175,7 @@ def test_folders_name_the_splits_when_their_files_share_a_name(tmp_path):
 
 def test_the_suggested_options_keep_the_training_file_for_training(tmp_path):
     files = {"other.json": ONE, "train.json": ONE, "a.jpg": TRAIN}
-    with pytest.raises(cocoshard.CocoshardError, match="train=train.json .*test=other.json"):
+    with pytest.raises(cocoshard.CocoshardError, match="such as: --annotations train=train.json$"):
         build_folder(write_files(tmp_path / "s", files))
 
 

@@ -302,3 +302,119 @@ def test_nothing_heavy_is_imported():
     code = "import sys, cocoshard.training, cocoshard.drawing.contact_sheet; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "datasets"}.intersection(modules)
+
+
+def perfect(rows):
+    for row in rows:
+        objects = row["objects"]
+        kept = [n for n, is_crowd in enumerate(objects["iscrowd"]) if not is_crowd]
+        boxes = np.array(objects["bbox"]).reshape(-1, 4)[kept]
+        boxes[:, 2:] += boxes[:, :2]
+        length = max(map(len, objects["keypoints"]), default=0) or 51
+        points = [objects["keypoints"][n] or [0] * length for n in kept]
+        yield {
+            "image_id": row["image_id"],
+            "labels": np.array(objects["category"], int)[kept],
+            "scores": np.ones(len(kept)),
+            "boxes": boxes,
+            "masks": to_masks(row)[kept],
+            "keypoints": np.array(points).reshape(len(kept), length // 3, 3),
+        }
+
+
+@needs_corpus
+@pytest.mark.parametrize(
+    ("layout", "instances", "poses"),
+    [
+        (
+            "source",
+            "annotations/instances_val2017.json",
+            "annotations/person_keypoints_val2017.json",
+        ),
+        ("coco", "annotations/instances_val.json", "annotations/person_keypoints_val.json"),
+        ("roboflow", "valid/_annotations.coco.json", "valid/_annotations.coco.json"),
+    ],
+)
+def test_perfect_boxes_masks_and_keypoints_score_one(tmp_path, out, layout, instances, poses):
+    folder = CORPUS / "coco2017-tiny"
+    cocoshard.build(folder, out)
+    if layout != "source":
+        folder = tmp_path / "export"
+        cocoshard.export(out, folder, layout=layout, no_images=True)
+    predictions = perfect(parquet_rows(out, "validation"))
+    results = json.dumps(to_results(out, predictions, split="validation", layout=layout))
+    for kind, file in (("bbox", instances), ("segm", instances), ("keypoints", poses)):
+        truth, found = COCO(folder / file), json.loads(results)
+        if kind == "keypoints":  # A model says nothing of a person with no point to be seen.
+            found = [result for result in found if any(result["keypoints"])]
+        evaluation = COCOeval(truth, truth.loadRes(found), kind)
+        if kind == "keypoints":
+            evaluation.params.catIds = truth.getCatIds(catNms=["person"])
+        for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
+            step()
+        assert evaluation.stats[0] == pytest.approx(1), kind
+
+
+@pytest.mark.parametrize(
+    ("layout", "file"),
+    [("coco", "annotations/instances_train.json"), ("roboflow", "train/_annotations.coco.json")],
+)
+def test_results_have_an_exports_ids_where_it_renumbers(tmp_path, out, layout, file):
+    categories = [{"id": "x", "name": "cat"}, {"id": "y", "name": "dog"}]
+    records = [
+        annotation(n, id, category_id=c, bbox=[9 * n, 2, 5, 5])
+        for n, (id, c) in enumerate(["by", "ax"])
+    ]
+    cocoshard.build(
+        write_source(
+            tmp_path / "s", coco([image("b"), image("a")], records, categories=categories)
+        ),
+        out,
+    )
+    cocoshard.export(out, tmp_path / "e", layout=layout)
+    results = to_results(out, true_boxes(reversed(parquet_rows(out))), layout=layout)
+    assert mean_average_precision(tmp_path / "e" / file, results) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        BLOCK,
+        BLOCK[None] * 0.9 + 0.05,
+        Tensor(BLOCK.tolist()),
+        {"counts": COMPRESSED.encode(), "size": [30, 40]},
+    ],
+)
+def test_masks_and_keypoints_are_encoded(tmp_path, out, mask):
+    row_with(tmp_path, {})
+    found = {
+        "image_id": 1,
+        "labels": [0],
+        "scores": [1],
+        "masks": [mask],
+        "keypoints": [[[3, 4], [np.nan, 1]]],
+    }
+    assert to_results(out, [found]) == [
+        {
+            "image_id": 1,
+            "category_id": 1,
+            "segmentation": {"size": [30, 40], "counts": COMPRESSED},
+            "keypoints": [3, 4, 1, 0, 0, 0],
+            "score": 1,
+        }
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"masks": [BLOCK.T]}, r"shape \(40, 30\), and the image has \(30, 40\)"),
+        ({"masks": [BLOCK * 9.0 - 4]}, "logits"),
+        ({"masks": [BLOCK, BLOCK]}, "as many masks"),
+        ({"keypoints": [[1, 2, 3, 4]]}, "keypoints of shape"),
+    ],
+)
+def test_masks_and_keypoints_that_do_not_fit(tmp_path, out, change, message):
+    row_with(tmp_path, {})
+    with pytest.raises(CocoshardError, match=message):
+        to_results(out, [guess(1, 0, **change)])

@@ -211,10 +211,13 @@ def _parse(content: Any) -> _File:
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return msgspec.json.decode(content, type=_File)
     # Python's own parser also takes NaN, a BOM and lone surrogates.
-    with suppress(ValueError, RecursionError, msgspec.ValidationError):
+    with suppress(ValueError, RecursionError, AttributeError):
         if content.find(b'"images"') >= 0:
             whole = json.loads(content[:].rstrip(b"\x1a\0"))
-            if type(whole) is dict and type(whole.get("annotations")) is not list:
-                whole.pop("annotations", None)
-            return msgspec.convert(whole, _File)
+            return _File(_records(whole.get("images")), _records(whole.get("annotations")))
     return _File([])
+
+
+def _records(values: Any) -> list[_Record]:
+    records = values if type(values) is list else ()
+    return [_Record(*map(record.get, _Record.__struct_fields__)) for record in records]

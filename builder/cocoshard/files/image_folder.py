@@ -28,8 +28,8 @@ class ImageFolder:
     # None trusts all, as for masks.
     trusted: tuple[str, ...] | None = None
     is_given: bool = False
-    # A folder that has the same names, and that little but its own name spoke against.
-    rival: str | None = None
+    # Folders that have the same names, and that little but their own names spoke against.
+    rivals: tuple[str, ...] = ()
 
     @classmethod
     def at(cls, folder: str) -> "ImageFolder":
@@ -93,7 +93,7 @@ def infer_folder(
         f for f in rivals if merit(f)[0] == merit(home)[0] and not (is_plain and merit(f)[1] < 0)
     )
     excluded = (*excluded, *(f for f in others if not home.startswith(f)))
-    return ImageFolder(home, scope, excluded, rival=min(close, default=None))
+    return ImageFolder(home, scope, excluded, rivals=tuple(sorted(close)))
 
 
 def _folders_holding(

@@ -101,10 +101,12 @@ class TailIndex:
 
 def locate(tree: Tree, groups: Sequence[ImageNames], note: Note) -> list[list[Entry | NoMatch]]:
     """Each group's files. All groups go together, because a file that one names is taken."""
-    homes: dict[str, set[str | None]] = defaultdict(set)
+    company = _Company(
+        defaultdict(set), any(g.base and g.root.home.startswith(g.base) for g in groups)
+    )
     for group in groups:
-        homes[group.root.home].add(group.split)
-    searches = [_Search(tree, group, len(homes[group.root.home]) > 1) for group in groups]
+        company.splits_by_home[group.root.home].add(group.split)
+    searches = [_Search(tree, group, company) for group in groups]
     _return_borrowed(searches)
     if any(search.lost() for search in searches):
         for fold in (folded, folded_stem):
@@ -115,11 +117,19 @@ def locate(tree: Tree, groups: Sequence[ImageNames], note: Note) -> list[list[En
     return [search.found for search in searches]
 
 
+class _Company(NamedTuple):
+    """What the annotation files of a source show together."""
+
+    splits_by_home: dict[str, set[str | None]]
+    # Whether some keep their images in a folder of their own, so that the others should too.
+    keeps_own: bool
+
+
 class _Search:
     """One group's finds, which start as the names that exist as they are."""
 
-    def __init__(self, tree: Tree, group: ImageNames, shares_home: bool) -> None:
-        self.group, self._shares_home = group, shares_home
+    def __init__(self, tree: Tree, group: ImageNames, company: _Company) -> None:
+        self.group, self._company = group, company
         self.has_lent = False
         # The positions of the names that were found with another ending, or in another code page.
         self.converted: list[int] = []
@@ -155,26 +165,33 @@ class _Search:
         )
 
     def _find_objection(self, named_folder: str, folder: str, is_absolute: bool) -> str | None:
-        named, found = path_parts(named_folder), self.group.root.untrusted_parts(folder)
+        group = self.group
+        named, found = path_parts(named_folder), group.root.untrusted_parts(folder)
         while named and found and folded(named[-1]) == folded(found[-1]):
             named, found = named[:-1], found[:-1]
         if derived := next((p for p in found if holds_derived(p) and p not in named), None):
             return f"lies in {shown(derived)}, which seems to hold masks, depth or thumbnails"
-        said, seen, is_home = (
-            folder_split(named),
-            folder_split(found),
-            folder == self.group.root.home,
-        )
-        if said and seen not in (None, said, self.group.split):
+        said, seen = folder_split(named), folder_split(found)
+        if said and seen not in (None, said, group.split):
             return f"lies among the {seen} images, and the record says {said}"
-        # Splits that were cut from one set share its folder, which is most often called train.
-        if is_home and self.other_split(found) not in (None, "train") and not self._shares_home:
+        if self.other_split(found) and not self._may_share(folder, seen):
             return f"lies among the {seen} images"
         if differing := differing_folders(named, found):
-            if not is_absolute or are_siblings(named, found, *differing):
+            if not is_absolute or are_siblings(named, path_parts(folder), *differing):
                 return f"lies in {shown(differing[1])}, and the record says {shown(differing[0])}"
             self._renamed[folder] = differing
+        own = [] if folder.startswith(group.base) or group.root.is_given else path_parts(group.base)
+        differing = differing_folders(own, found)
+        if differing and (self._company.keeps_own or are_siblings(own, found, *differing)):
+            return f"lies in {shown(differing[1])}, and its annotations in {shown(differing[0])}"
         return None
+
+    def _may_share(self, folder: str, folders_split: str | None) -> bool:
+        """Splits that were cut from one set share its folder: `train/`, or COCO's `val2017/`."""
+        users = self._company.splits_by_home.get(folder, set())
+        return folders_split in ("train", *users) or (
+            folders_split == "validation" and len(users) > 1
+        )
 
     def other_split(self, folders: Sequence[str]) -> str | None:
         """The split that some folders are named for, unless this group's is part of it."""
@@ -199,10 +216,12 @@ class _Search:
     def tell(self, note: Note) -> None:
         group, used = self.group, {e.path.rpartition("/")[0] for _, e in self.entries()}
         home, choose = group.root.home or "./", "--images chooses the folder."
-        if used and group.root.rival is not None:
+        homes = self._company.splits_by_home
+        rival = next((folder for folder in group.root.rivals if folder not in homes), None)
+        if used and rival is not None:
             note(
                 f"The images of {group.file} were taken from {home}, and "
-                f"{group.root.rival or './'} has files of the same names. {choose}"
+                f"{rival or './'} has files of the same names. {choose}"
             )
         for folder, (named, _) in self._renamed.items():
             if folder.rstrip("/") in used:
@@ -211,7 +230,7 @@ class _Search:
                     f"{folder}."
                 )
         guests = [entry.path for _, entry in self.guests()]
-        is_evident = self._shares_home and not self.has_lent
+        is_evident = folder_split(path_parts(home)) in homes[group.root.home] and not self.has_lent
         if guests and not (is_evident and all(p.startswith(group.root.home) for p in guests)):
             note(
                 f"{group.file} takes {counted(len(guests), 'image')} from another split's "
@@ -316,7 +335,7 @@ def _bids(
         return
     as_written, loosely = TailIndex(paths), TailIndex(paths, fold)
     placed = (group.names[position] for position, _ in search.entries())
-    namesakes = TailIndex((n for n in placed if _base_name(folded(n)) in base_names), folded)
+    namesakes = TailIndex((n for n in placed if _base_name(fold(n)) in base_names), fold)
     for position, name in names.items():
         fitting = ((loosely.best(text), page) for text, page in spellings[position].items())
         strict, (loose, code_page) = as_written.best(name), max(fitting, key=lambda fit: fit[0][0])
@@ -368,7 +387,7 @@ def _spellings(name: str) -> dict[str, str | None]:
 
 def _respelled(entry: Entry, code_page: str | None) -> Entry:
     """An archive's member under its real name, which an export then gives it."""
-    if code_page and isinstance(entry.volume, Archive):
+    for misreading in ("cp437", "utf-8") if code_page and isinstance(entry.volume, Archive) else ():
         with suppress(UnicodeError):
-            return entry._replace(path=entry.path.encode("cp437").decode(code_page))
+            return entry._replace(path=entry.path.encode(misreading).decode(str(code_page)))
     return entry

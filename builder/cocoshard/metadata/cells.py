@@ -26,7 +26,7 @@ _GROUPED = {
 # 1.200 and 1,200 are one and a fifth to some, and twelve hundred to others.
 _EITHER = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _FRACTION = re.compile(r"-?[0-9]*([.,])[0-9]+")
-_LIKE_A_NUMBER = re.compile(r"-?[0-9]+(?:[., '’\xa0\u202f][0-9]{3})*(?:[.,][0-9]+)?")
+_LIKE_A_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:[., '’\xa0\u202f][0-9]{3})*(?:[.,][0-9]+)?")
 # Text on purpose, such as 007, +254 and 12E3.
 _CODE = re.compile(r"[-+]?[0-9][0-9eE.]*")
 
@@ -143,37 +143,22 @@ def _obstacle(
 ) -> tuple[str, str] | None:
     """The cell that keeps a column of mostly numbers, or of mostly true and false, text."""
     counts = Counter(cell for cell in cells if cell in filled)
-    for kind, fits in (
-        (
-            "a number",
-            lambda bare: (
-                _LIKE_A_NUMBER.fullmatch(bare) or _DECIMAL.fullmatch(bare) or _CODE.fullmatch(bare)
-            ),
-        ),
-        ("true or false", lambda bare: bare.lower() in _BOOLEANS),
-    ):
-        odd = [cell for cell, bare in filled.items() if not fits(bare)]
-        if odd and 2 * sum(map(counts.__getitem__, odd)) <= counts.total():
+    numbers = {
+        c
+        for c, bare in filled.items()
+        if _LIKE_A_NUMBER.fullmatch(bare) or _DECIMAL.fullmatch(bare)
+    }
+    booleans = {cell for cell, bare in filled.items() if bare.lower() in _BOOLEANS}
+    words = [
+        cell for cell, bare in filled.items() if cell not in numbers and not _CODE.fullmatch(bare)
+    ]
+    for kind, fitting in (("a number", numbers), ("true or false", booleans)):
+        odd = [cell for cell in words if cell not in fitting]
+        if odd and 2 * sum(map(counts.__getitem__, fitting)) >= counts.total():
             return odd[0], f"is not {kind}, so the column is text. Leave such cells blank"
-        if not odd:
-            unread = (
-                c
-                for c, bare in filled.items()
-                if not mark or _number(bare, mark, is_settled) is None
-            )
-            marked = (
-                cell
-                for cell in unread
-                if re.search("[,']", cell) or _EITHER.fullmatch(filled[cell])
-            )
-            cell = next(marked, None)
-            return (
-                (
-                    cell,
-                    "could be read in two ways, so the column is text. Save it with a decimal "
-                    "point and no thousands separators",
-                )
-                if cell
-                else None
-            )
+    for cell, bare in filled.items() if len(numbers) == len(filled) else ():
+        is_marked = "," in bare or "'" in bare or _EITHER.fullmatch(bare)
+        if is_marked and (mark is None or _number(bare, mark, is_settled) is None):
+            remedy = "Save it with a decimal point and no thousands separators"
+            return cell, f"could be read in two ways, so the column is text. {remedy}"
     return None

@@ -9,9 +9,10 @@ from typing import Protocol
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Code, Note, Problem, Report
-from cocoshard.base.split_names import exact_meaning, split_name
+from cocoshard.base.split_names import exact_meaning, folder_split, split_name
 from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import same
+from cocoshard.files.folder_names import are_siblings, differing_folders
 from cocoshard.files.image_lookup import folded
 from cocoshard.files.tree import Entry, path_parts
 from cocoshard.metadata.table import Table
@@ -51,7 +52,9 @@ class KeyIndex:
         tails = _tails(key)
         if not tails:
             return ()
-        fits = self._tails.get(tails[0]) or next(filter(None, map(self._wholes.get, tails)), None)
+        fits = self._tails.get(tails[0])
+        if not fits and (fits := next(filter(None, map(self._wholes.get, tails)), None)):
+            fits = [item for item in fits if not self._contradicts(key, item)]
         if not fits and (fits := self._originals.get(tails[-1])):
             return fits  # Each augmented copy.
         if not fits and self._uploads:
@@ -64,6 +67,36 @@ class KeyIndex:
 
     def are_one_file(self, items: Sequence[int]) -> bool:
         return len(set(map(self._file, items))) == 1
+
+    def closeness(self, key: str, item: int) -> tuple[bool, int]:
+        """An exact name beats a loose fit, and among those the more folders the better."""
+        return key == self._images.names[item], len(
+            set(_tails(key)) & _forms(_tails(self._file(item)))
+        )
+
+    def _contradicts(self, key: str, item: int) -> bool:
+        """Whether a key's folders show that it is for another image of that name."""
+        named, found = (path_parts(folded(path))[:-1] for path in (key, self._file(item)))
+        while named and found and named[-1] == found[-1]:
+            named, found = named[:-1], found[:-1]
+        said, seen = folder_split(named), folder_split(found)
+        if said and seen and said != seen and said in self._split_names:
+            return True
+        differing = differing_folders(named, found)
+        return bool(
+            differing and (differing[0] in self._folders or are_siblings(named, found, *differing))
+        )
+
+    @cached_property
+    def _split_names(self) -> set[str]:
+        return set(self._images.splits)
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        folders = {self._file(item).rpartition("/")[0] for item in self._items}
+        return {
+            folded(part) for folder in folders | self._split_names for part in path_parts(folder)
+        }
 
     def stem_count(self, keys: Iterable[str]) -> int:
         """How many keys are a name without its folder and ending; far cheaper than `by_path`."""
@@ -206,11 +239,14 @@ def match_rows(
             "Name the right column with --metadata-key."
         )
     chosen: dict[int, int] = {}
+    index = KeyIndex(images, items)
     for row, fits in enumerate(matches):
         for item in fits:
             first = chosen.setdefault(item, row)
-            if first != row and table.keys[row] == images.names[item] != table.keys[first]:
-                chosen[item] = row  # An exact name beats an earlier loose fit.
+            if first != row and index.closeness(table.keys[row], item) > index.closeness(
+                table.keys[first], item
+            ):
+                chosen[item] = row
     for row, fits in enumerate(matches):
         if not fits:
             _report_row(
@@ -219,7 +255,6 @@ def match_rows(
         elif (first := chosen[fits[0]]) != row and _differ(table, first, row):
             fault = f"repeats line {table.lines[first]} with other values; skipped"
             _report_row(table, row, Code.METADATA_REPEATED_KEY, fault, report)
-    index = KeyIndex(images, items)
     doubted = [
         row
         for row, fits in enumerate(matches)

@@ -137,7 +137,7 @@ def image_folder(
             else infer_folder(tree, names, split, given, scopes, (), folded_stem)
         )
         return replace(
-            root, trusted=scopes, is_given=True, rival=None if root.home in scopes else root.rival
+            root, trusted=scopes, is_given=True, rivals=() if root.home in scopes else root.rivals
         )
     folder, base, subset = (
         posixpath.dirname(file.path),
