@@ -83,12 +83,12 @@ def test_all_that_was_released_is_still_there():
         ("(source, output,", "(output, source,", True),
         (" --no-images", "", True),
         ("|roboflow", "", True),
-        ("dest rows files", "dest files", True),
+        ("dest rows files notes", "dest files notes", True),
         ('"missing-mask", ', "", True),
         (" write_state", " write_state more", False),
         (", decode=False", ", decode=False, more=None", False),
         ("|roboflow", "|more|roboflow --more", False),
-        ("dest rows files", "dest rows files more", False),
+        ("dest rows files notes", "dest rows files notes more", False),
     ],
 )
 def test_a_removal_is_noticed_and_an_addition_allowed(old, new, is_a_break):

@@ -130,7 +130,7 @@ class _Search:
 
     def __init__(self, tree: Tree, group: ImageNames, company: _Company) -> None:
         self.group, self._company = group, company
-        self.has_lent = False
+        self.has_borrowed = self._is_at_home = False
         # The positions of the names that were found with another ending, or in another code page.
         self.converted: list[int] = []
         self._objection, self._renamed = cache(self._find_objection), dict[str, tuple[str, str]]()
@@ -143,6 +143,7 @@ class _Search:
         if self._objection("", home, False):
             for position, entry in list(self.entries()):
                 self.found[position] = self.refusal(entry.path, self._objection("", home, False))
+        self._is_at_home = bool(home) and Entry in map(type, self.found)
 
     def entries(self) -> Iterator[tuple[int, Entry]]:
         return ((position, item) for position, item in enumerate(self.found) if type(item) is Entry)
@@ -188,6 +189,8 @@ class _Search:
 
     def _may_share(self, folder: str, folders_split: str | None) -> bool:
         """Splits that were cut from one set share its folder: `train/`, or COCO's `val2017/`."""
+        if self._is_at_home:  # Then a folder with any of the same names was excluded as a rival.
+            return True
         users = self._company.splits_by_home.get(folder, set())
         return folders_split in ("train", *users) or (
             folders_split == "validation" and len(users) > 1
@@ -230,7 +233,9 @@ class _Search:
                     f"{folder}."
                 )
         guests = [entry.path for _, entry in self.guests()]
-        is_evident = folder_split(path_parts(home)) in homes[group.root.home] and not self.has_lent
+        is_evident = (
+            folder_split(path_parts(home)) in homes[group.root.home] and not self.has_borrowed
+        )
         if guests and not (is_evident and all(p.startswith(group.root.home) for p in guests)):
             note(
                 f"{group.file} takes {counted(len(guests), 'image')} from another split's "
@@ -263,7 +268,7 @@ def _return_borrowed(searches: Sequence[_Search]) -> None:
             owner = owners.get(entry.path)
             if owner and (owner.split != group.split or owner.task == group.task):
                 search.found[position] = search.refusal(entry.path, f"is an image of {owner.file}")
-                search.has_lent = True
+                search.has_borrowed = True
                 if not group.base.startswith(owner.base):
                     lenders[owner.base] = owner.file
         # Another export that uses the same names has its own images under all of them.

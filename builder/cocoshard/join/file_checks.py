@@ -129,7 +129,12 @@ def _mention_crowds(file: AnnotationFile, records: Sequence[Record], note: Note)
     masked = [record for record in records if record.get("segmentation")]
     # Beside plain boxes, a few crowds with masks are usual, unless CVAT wrote them.
     is_odd = len(masked) == len(records) or any("attributes" in record for record in masked)
-    if masked and is_odd and all(to_int(record.get("iscrowd")) for record in masked):
+    if (
+        masked
+        and is_odd
+        and file.task != "stuff"
+        and all(to_int(record.get("iscrowd")) for record in masked)
+    ):
         note(
             f"The masks of {file.path} are marked as crowds, as CVAT's brush writes them, and "
             "trainers leave crowds out. to_annotations(row, crowds=True) keeps them."
