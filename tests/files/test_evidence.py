@@ -40,6 +40,8 @@ def paths_in(built):
         ("day2/left/1.jpg", "images/day3/left/1.jpg", "lies in 'day3'"),
         ("val/1.jpg", "images/test/1.jpg", "lies among the test images"),
         ("camB/ok.jpg", "images/ok.jpg", "lacks the folders"),
+        ("rgb/1.jpg", "images/thermal/1.jpg", "lies in 'thermal'"),
+        ("1.jpg", "annotations/panoptic_val2017/1.png", "masks, depth or thumbnails"),
         ("1.jpg", "masks/1.jpg", "masks, depth or thumbnails"),
         ("1.jpg", "images/depth_maps/1.jpg", "masks, depth or thumbnails"),
         ("1.jpg", "SegmentationClass/1.png", "masks, depth or thumbnails"),
@@ -77,6 +79,7 @@ def test_a_folder_that_was_refused_can_be_named(tmp_path, file, name, path, give
     [
         ("1.jpg", "face_masks/1.jpg"),
         ("1.jpg", "labelled/1.jpg"),
+        ("1.jpg", "segmentation/images/1.jpg"),
         ("1.jpg", "segovia/1.jpg"),
         ("depth/1.jpg", "depth/1.jpg"),
         ("JPEGImages/1.jpg", "shoot/1.jpg"),
@@ -116,6 +119,28 @@ def test_a_choice_that_could_have_gone_another_way_is_told(tmp_path, name, paths
 def test_another_ending_is_not_taken_where_it_may_be_a_mask_or_two_fit(tmp_path, paths, code):
     built = build_folder(source_of(tmp_path, {"coco.json": coco()}, paths))
     assert (paths_in(built), built.result.problems) == (["1.jpg"], {code: 1})
+
+
+def test_the_longest_tail_decides(tmp_path):
+    paths = ["images/1.jpg", "images/raw/1.jpg", "images/data/raw/1.jpg"]
+    names = listing("/x/images/1.jpg", "/x/images/raw/1.jpg", "/x/data/raw/1.jpg")
+    built = build_folder(source_of(tmp_path, {"coco.json": names}, paths), strict=True)
+    assert [row["image"]["bytes"] for row in built.rows] == [picture(n) for n in range(3)]
+
+
+def test_folders_of_people_with_and_without_masks(tmp_path):
+    paths = ["images/with_mask/1.jpg", "images/no_mask/2.jpg", "images/other/3.jpg"]
+    source = source_of(tmp_path, {"coco.json": listing("1.jpg", "2.jpg", "3.jpg")}, paths)
+    assert paths_in(build_folder(source, strict=True)) == paths
+
+
+def test_a_split_that_went_with_its_annotations_is_told(tmp_path):
+    documents = {f"{s}/_annotations.coco.json": listing("1.jpg") for s in ("train", "valid")}
+    source = source_of(tmp_path, documents, ["train/1.jpg", "valid/1.jpg"])
+    build_folder(source)
+    shutil.rmtree(source / "valid")
+    [note] = build_folder(source).result.notes
+    assert "no longer has the validation split, so 1 row went" in note
 
 
 def test_a_folder_that_takes_a_lost_ones_place_is_told(tmp_path):

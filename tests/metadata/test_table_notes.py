@@ -30,7 +30,6 @@ def with_cells(tmp_path, cells, delimiter=",", others=("", "", "")):
         (["1\xa0234,5", "2,25", "3"], "\t", "   ", [1234.5, 2.25, 3.0]),
         (["1'234.5", "2", "3"], ";", "   ", [1234.5, 2.0, 3.0]),
         (["1,200", "3", "4"], ",", ["9,876.5", "", ""], [1200, 3, 4]),
-        (["1.200", "3", "4"], ";", ["9.876,5", "", ""], [1200, 3, 4]),
         (["10.100.20.100", "1.2.3", "x"], ",", "   ", ["10.100.20.100", "1.2.3", "x"]),
         (["007", "12", "13"], ",", "   ", ["007", "12", "13"]),
     ],
@@ -46,6 +45,7 @@ def test_thousands_where_the_file_settles_them(tmp_path, cells, delimiter, other
         (["7", "1,200", "3,400"], ",", "line 3: '1,200' under 'v' could be read in two ways"),
         (["1,5", "2,25", "3"], "\t", "line 2: '1,5' under 'v' could be read in two ways"),
         (["1,234.5", "1.234,5", "3"], ",", "line 2: '1,234.5' under 'v' could be read in two ways"),
+        (["1.234,5", "1.125", "3"], ",", "line 2: '1.234,5' under 'v' could be read in two ways"),
         (["1.5", "2", "n/a"], ",", "line 4: 'n/a' under 'v' is not a number"),
         (["1,5", "#DIV/0!", "2"], ";", "line 3: '#DIV/0!' under 'v' is not a number"),
         (["true", "?", "false"], ",", "line 3: '?' under 'v' is not true or false"),
@@ -55,6 +55,31 @@ def test_a_column_that_stays_text_names_the_cell(tmp_path, cells, delimiter, nam
     built = with_cells(tmp_path, cells, delimiter)
     [note] = built.result.notes
     assert (built.column("v"), named in note) == (cells, True)
+
+
+@pytest.mark.parametrize(("delimiter", "value"), [(";", 52520), (",", 52.52)])
+def test_a_point_that_another_column_makes_doubtful(tmp_path, delimiter, value):
+    built = with_cells(tmp_path, ["52.520", "3", "4"], delimiter, ["9.876,5", "", ""])
+    [note] = built.result.notes
+    assert (built.column("v")[0], f"'52.520' under 'v' was read as {value}," in note) == (
+        value,
+        True,
+    )
+
+
+def test_a_workbooks_numbers_stay_whatever_its_text_says(tmp_path):
+    table = [["image_id", "depth", "price"], [1, 1.125, "1.234,25"], [2, 2.375, "#DIV/0!"]]
+    built = build_coco(tmp_path, files={"metadata.xlsx": workbook(Data=table)})
+    assert (built.column("depth"), built.column("price")) == ([1.125, 2.375], [1234.25, None])
+
+
+def test_a_workbook_about_the_whole_dataset(tmp_path):
+    files = {"metadata.xlsx": workbook(About=[["Title", "Shelves"], ["Licence", "CC0"]])}
+    built = build_coco(tmp_path, files=files, strict=True)
+    assert "Not joined: metadata.xlsx has no column named" in built.result.notes[0]
+    assert cocoshard.verify(built.folder, against=built.source).ok
+    with pytest.raises(cocoshard.CocoshardError, match="no column named"):
+        build_coco(tmp_path, files=files, metadata="metadata.xlsx")
 
 
 def test_rows_that_join_nothing_do_not_decide_a_type(tmp_path):

@@ -6,8 +6,9 @@ import math
 import pytest
 
 import cocoshard
+from support.readers import parquet_rows
 from support.roundtrip import build_coco, round_trip
-from support.sources import annotation, coco, image, without
+from support.sources import annotation, coco, image, picture, without, write_files
 
 BOX = [10, 15, 20, 7.5]
 WRITTEN = {
@@ -25,6 +26,14 @@ def one_image(*changes, **more):
     return coco([image(1)], records, **more)
 
 
+def assert_exports_are_not_converted_again(built):
+    for layout in ("coco", "roboflow"):
+        folder = built.folder.parent / f"again-{layout}"
+        cocoshard.build(built.export(layout=layout), folder, strict=True)
+        [row] = parquet_rows(folder)
+        assert row["objects"]["bbox"] == built.objects["bbox"]
+
+
 @pytest.mark.parametrize("form", WRITTEN)
 def test_a_convention_that_is_given(tmp_path, form):
     built = round_trip(tmp_path, one_image({"bbox": WRITTEN[form]}), bbox_format=form, strict=True)
@@ -40,6 +49,7 @@ def test_a_convention_that_is_given(tmp_path, form):
     "data",
     [
         one_image({"bbox": WRITTEN["xyxy"]}, bbox_format="ltrb"),
+        one_image({"bbox": WRITTEN["xyxy"]}, info={"bbox_format": "xmin, ymin, xmax, ymax"}),
         one_image({"bbox": WRITTEN["cxcywhn"]}, info={"box_format": "YOLO"}),
         one_image({"bbox": WRITTEN["xyxy"], "bbox_mode": 0}, {"bbox": BOX, "bbox_mode": 1}),
         one_image({"bbox": WRITTEN["xywhn"], "bbox_mode": "BoxMode.XYWH_REL"}),
@@ -50,6 +60,7 @@ def test_a_convention_that_is_declared(tmp_path, data):
     built = round_trip(tmp_path, data, strict=True)
     assert built.objects["bbox"] == [BOX] * len(data["annotations"])
     assert "declares its boxes as" in built.result.notes[0]
+    assert_exports_are_not_converted_again(built)
 
 
 def test_the_other_numbers_follow_boxes_that_are_shares(tmp_path):
@@ -74,6 +85,7 @@ def test_the_other_numbers_follow_boxes_that_are_shares(tmp_path):
         ([{"bbox": WRITTEN["xywhn"]}] * 3, "xywhn"),
         ([{"bbox": WRITTEN["xyxy"]}] * 3, "xyxy"),
         ([{"bbox": [1, 2, 11, 12], "area": 100}], "xyxy"),
+        ([{"bbox": [4, 4, 10, 10], "segmentation": [[4, 4, 10, 4, 10, 10]]}], "xyxy"),
         ([{"bbox": [30, 20, 16, 16]}] * 3, "cxcywh"),
     ],
 )
@@ -100,6 +112,7 @@ def test_a_convention_that_is_only_suspected_is_one_problem(tmp_path, changes, a
             {"bbox": [15, 10, 10, 10], "attributes": {"rotation": 45}},
             [20 - 50**0.5, 15 - 50**0.5, 200**0.5, 200**0.5],
         ),
+        ({"bbox": [16.25, 8.75, 7.5, 20], "attributes": {"rotation": "90"}}, BOX),
         ({"bbox": BOX, "attributes": {"rotation": 180.0}}, BOX),
         (
             {
@@ -112,12 +125,49 @@ def test_a_convention_that_is_only_suspected_is_one_problem(tmp_path, changes, a
     ],
 )
 def test_a_box_of_a_certain_form_becomes_the_one_that_encloses_it(tmp_path, change, box):
-    assert round_trip(tmp_path, one_image(change), strict=True).objects["bbox"] == [
-        pytest.approx(box)
-    ]
+    built = round_trip(tmp_path, one_image(change), strict=True)
+    assert built.objects["bbox"] == [pytest.approx(box)]
+    assert_exports_are_not_converted_again(built)
 
 
-@pytest.mark.parametrize("box", [[20, 15, 10, 6, 45], {"a": 1}, "1 2 3 4"])
+@pytest.mark.parametrize(
+    ("box", "options", "advice"),
+    [
+        ({"x": 0.1, "y": 0.1, "width": 0.5, "height": 0.5}, {}, "xywhn"),
+        (WRITTEN["xyxyn"], {"bbox_format": "xyxy"}, "xyxyn"),
+        ([[4, 4], [10, 10]], {}, "two corners"),
+    ],
+)
+def test_a_suspicion_holds_however_the_box_is_written(tmp_path, box, options, advice):
+    [problem] = round_trip(tmp_path, one_image({"bbox": box}), **options).result.details
+    assert (problem.code, advice in problem.message) == ("doubtful-box-format", True)
+
+
+def test_a_declaration_that_is_not_known_is_quoted(tmp_path):
+    built = round_trip(tmp_path, one_image({"bbox": BOX}, info={"bbox_format": "yxyx"}))
+    assert (built.objects["bbox"], "'yxyx'" in built.result.notes[0]) == ([BOX], True)
+
+
+@pytest.mark.parametrize("key", ["box", "bounding_box", "BBox"])
+def test_boxes_under_another_key_are_not_labels(tmp_path, key):
+    records = [{"id": 1, "image_id": 1, "category_id": 3, key: BOX}]
+    result = round_trip(tmp_path, coco(annotations=records)).result
+    assert (result.problems, repr(key) in result.notes[0]) == ({"doubtful-box": 1}, True)
+
+
+def test_a_corrected_copy_with_new_ids(tmp_path):
+    copies = {
+        f"{n}.json": coco([image(1)], [annotation(n, 1) | {"bbox": [n, n, 4 + n, 4 + n]}])
+        for n in (1, 2)
+    }
+    source = write_files(tmp_path / "s", {**copies, "1.jpg": picture(1)})
+    found = cocoshard.check(source, annotations=["train=1.json", "train=2.json"])
+    assert found.problems == {"conflicting-annotation": 1}
+
+
+@pytest.mark.parametrize(
+    "box", [[20, 15, 10, 6, 45], [4, 4, 10, 10, 0.9, 1, 0, 0], {"a": 1}, "1 2 3 4"]
+)
 def test_a_box_of_an_uncertain_form_is_quoted_as_the_source_has_it(tmp_path, box):
     [problem] = round_trip(tmp_path, one_image({"bbox": box})).result.details
     assert (problem.code, repr(box) in problem.message) == ("doubtful-box", True)

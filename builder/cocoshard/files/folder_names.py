@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from itertools import permutations
 
 from cocoshard.base.split_names import exact_meaning, mentioned_split
 from cocoshard.base.text import words_of
@@ -12,8 +13,7 @@ IMAGE_ENDINGS = tuple(
     for ending in "jpg jpeg jfif jpe png webp tif tiff bmp gif jp2 avif ppm pgm heic heif".split()
 )
 IMAGE_WORDS = re.compile(r"image|img|jpe?g|photo|picture|frame|rgb|^data$", re.IGNORECASE)
-# Enough to lose against another folder, though `labelled/` or `segovia/` may be the real one.
-DERIVED_WORDS = re.compile(
+_DERIVED_PART = re.compile(
     r"mask|thumb|label|seg|depth|panoptic|pixelmap|overlay|preview|visuali|annotat", re.IGNORECASE
 )
 _DERIVED_WORD = re.compile(
@@ -22,6 +22,9 @@ _DERIVED_WORD = re.compile(
 _DERIVED_NAME = re.compile(
     r"(seg|segmentation|label|annotation|panoptic|semantic|gt|groundtruth|vis)s?(class|object|maps?)?"
 )
+_PANOPTIC_MASKS = re.compile(r"(panoptic|stuff)_(train|val|test)\d*(_pixelmaps)?")
+_VISIBLE_LIGHT = frozenset("rgb visible color colour".split())
+_OTHER_LIGHT = frozenset("thermal infrared ir nir lwir tir sar".split())
 # Beside these, "mask" is what people wear.
 _WORN = frozenset("face with without no wearing medical detection dataset".split())
 _GENERIC_WORD = re.compile(
@@ -35,7 +38,26 @@ def holds_derived(folder: str) -> bool:
     words = words_of(folder)
     if any(map(_DERIVED_WORD.fullmatch, words)):
         return _WORN.isdisjoint(words)
-    return bool(_DERIVED_NAME.fullmatch("".join(word for word in words if not word.isdigit())))
+    return _names_a_task(folder) or bool(_PANOPTIC_MASKS.fullmatch(folder))
+
+
+def _names_a_task(folder: str) -> bool:
+    return bool(_DERIVED_NAME.fullmatch("".join(w for w in words_of(folder) if not w.isdigit())))
+
+
+def derived_folder(folders: Sequence[str], named: Sequence[str]) -> str | None:
+    """Of the folders that a file is in and a record does not name, one that `holds_derived`."""
+    # `segmentation/images/` holds the images of a task.
+    holds_images = any(folder.casefold() in ("images", "jpegimages") for folder in folders[-2:])
+    derived = (folder for folder in folders if folder not in named and holds_derived(folder))
+    return next((f for f in derived if not (holds_images and _names_a_task(f))), None)
+
+
+def may_hold_derived(folder: str) -> bool:
+    """Enough to lose against another folder, though `labelled/` may be the real one."""
+    words = words_of(folder)
+    is_worn = "mask" in words and not _WORN.isdisjoint(words)
+    return bool(_DERIVED_PART.search(folder)) and not is_worn
 
 
 def _is_specific(folder: str) -> bool:
@@ -47,6 +69,11 @@ def _is_specific(folder: str) -> bool:
 
 def differing_folders(named: Sequence[str], found: Sequence[str]) -> tuple[str, str] | None:
     """Of the folders that a record names and those that a file is in, two that disagree."""
+    for ours_light, theirs_light in permutations((_VISIBLE_LIGHT, _OTHER_LIGHT)):
+        said = [f for f in named if ours_light.intersection(words_of(f))]
+        seen = [f for f in found if theirs_light.intersection(words_of(f))]
+        if said and seen and not any(ours_light.intersection(words_of(f)) for f in found):
+            return said[-1], seen[-1]
     ours, theirs = (
         next(filter(_is_specific, reversed(folders)), None) for folders in (named, found)
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cocoshard.base.split_names import mentioned_split
-from cocoshard.files.folder_names import DERIVED_WORDS, IMAGE_WORDS
+from cocoshard.files.folder_names import IMAGE_WORDS, may_hold_derived
 from cocoshard.files.tree import Tree, path_parts
 
 _SAMPLE = 2000
@@ -71,7 +71,7 @@ def infer_folder(
         parts = folder[len(shared) :].split("/")
         mentioned = next(filter(None, map(mentioned_split, reversed(parts))), None)
         return (
-            -(folder not in preferred and any(map(DERIVED_WORDS.search, parts))),
+            -(folder not in preferred and any(map(may_hold_derived, parts))),
             0 if mentioned is None else 1 if mentioned == (split or "train") else -1,
             len(preferred) - preferred.index(folder) if folder in preferred else 0,
             any(map(IMAGE_WORDS.search, parts)),

@@ -23,8 +23,8 @@ from cocoshard.files.archive import Archive
 from cocoshard.files.folder_names import (
     IMAGE_ENDINGS,
     are_siblings,
+    derived_folder,
     differing_folders,
-    holds_derived,
     without_ending,
 )
 from cocoshard.files.image_folder import ImageFolder, as_prefix
@@ -170,7 +170,7 @@ class _Search:
         named, found = path_parts(named_folder), group.root.untrusted_parts(folder)
         while named and found and folded(named[-1]) == folded(found[-1]):
             named, found = named[:-1], found[:-1]
-        if derived := next((p for p in found if holds_derived(p) and p not in named), None):
+        if derived := derived_folder(found, named):
             return f"lies in {shown(derived)}, which seems to hold masks, depth or thumbnails"
         said, seen = folder_split(named), folder_split(found)
         if said and seen not in (None, said, group.split):

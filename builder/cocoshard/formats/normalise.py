@@ -15,6 +15,7 @@ from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.metadata.table_writer import table_row
 from cocoshard.schema import keypoints
+from cocoshard.schema.boxes import rotation_in, without_declaration
 from cocoshard.schema.extra import RowExtra, rle_size
 from cocoshard.schema.images import implied_record
 from cocoshard.schema.labels import declared_categories, name_of
@@ -94,6 +95,11 @@ def _annotation(cell: Record, row: Record) -> Record:
         record["segmentation"] = {"size": size, "counts": cell["rle"]}
     elif "segmentation" in cell:  # pycocotools fails on a polygon that outlines nothing.
         record["segmentation"] = list(filter(is_polygon, cell["segmentation"]))
+    record = without_declaration(record)
+    # A box that was turned has the source's own in `extra`.
+    is_turned = rotation_in(record.get("attributes")) and not record.get("segmentation")
+    if is_turned and '"bbox"' in cell.get("extra", ""):
+        record["attributes"] = record["attributes"] | {"rotation": 0.0}
     if not (points := cell.get("keypoints")):
         return without(record, KEYPOINT_KEYS)
     if (finite := keypoints.finite(points)) is not points:

@@ -1,6 +1,7 @@
 """What shows only in a whole annotation file: its ids, and how it writes boxes and masks."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from cocoshard.formats.coco.json_text import Records
 from cocoshard.formats.coco.layout import AnnotationFile
 from cocoshard.formats.coco.survey import NO_ID
 from cocoshard.schema.arrays import Indices
-from cocoshard.schema.boxes import MOST_SHARE, declared_format
+from cocoshard.schema.boxes import DECLARING_KEYS, MOST_SHARE, declared_format
 from cocoshard.schema.columns import BY_RECORD, Kind
 from cocoshard.schema.fields import parse_record, to_float, to_floats, to_int
 from cocoshard.schema.masks import flatten_numbers
@@ -22,6 +23,9 @@ from cocoshard.schema.masks import flatten_numbers
 _SAMPLE = 400
 # Tools that round coordinates overshoot the edge by up to a pixel.
 _SLACK = 1.0
+_LIKE_GEOMETRY = re.compile(
+    r"box|rect(?!i)|bound|poly|points|segm|coord|contour|^x_?(min|1)?$", re.I
+)
 
 
 class BoxReading(NamedTuple):
@@ -47,23 +51,48 @@ def judge_geometry(
         )
     form = given or _declared_format(file, records, note)
     # Panoptic segments always have boxes.
-    checks_boxes = document.has_geometry or not records
-    if form is None:
+    checks_boxes = document.has_geometry or not records or _has_stray_geometry(file, records, note)
+    suspicion = None
+    if given != "xywh" and form != BY_RECORD and not (form or "").endswith("n"):
+        suspicion = _as_shares(records)
+    if form is None and not suspicion:
         images = _parsed(document.images, document.owners[positions])
-        if suspicion := _other_format(list(zip(records, images, strict=True))):
-            message = (
-                f"{suspicion}; they were taken as they are, and --bbox-format xywh says that "
-                "is right"
-            )
-            report(Problem(Code.DOUBTFUL_BOX_FORMAT, file.path, "", message, file.split))
-            checks_boxes = False
+        suspicion = _other_format(list(zip(records, images, strict=True)))
+    if suspicion:
+        message = (
+            f"{suspicion}; they were taken as pixels, and --bbox-format xywh says that is right"
+        )
+        report(Problem(Code.DOUBTFUL_BOX_FORMAT, file.path, "", message, file.split))
+        checks_boxes = False
     return BoxReading(form or "xywh", bool(document.rotated_boxes), checks_boxes)
+
+
+def _has_stray_geometry(file: AnnotationFile, records: Sequence[Record], note: Note) -> bool:
+    """Whether what looks like a file of labels has its boxes under a key that is not COCO's."""
+    for record in records:
+        for key in sorted(record.keys() - {"bbox", "segmentation", "keypoints", *DECLARING_KEYS}):
+            value = record[key]
+            if value and (_LIKE_GEOMETRY.search(key) or len(to_floats(value) or ()) == 4):
+                note(f"{file.path} has no boxes. If {shown(key)} holds them, rename it to 'bbox'.")
+                return bool(_LIKE_GEOMETRY.search(key))
+    return False
 
 
 def _declared_format(file: AnnotationFile, records: Sequence[Record], note: Note) -> str | None:
     tables, info = file.document.tables, file.document.tables.get("info")
     own = set(filter(None, map(declared_format, records)))
     form = declared_format(tables) or (declared_format(info) if type(info) is dict else None)
+    declarations = (
+        (key, place[key])
+        for place in (tables, info if type(info) is dict else {}, *records)
+        for key in DECLARING_KEYS
+        if place.get(key) and not declared_format({key: place[key]})
+    )
+    if unknown := next(declarations, None):
+        note(
+            f"{file.path} has the {unknown[0]} {shown(unknown[1])}, which is not a known one, and "
+            "converts nothing. --bbox-format says how to read the boxes."
+        )
     if named := sorted((own or {form or "xywh"}) - {"xywh"}):
         note(
             f"{file.path} declares its boxes as {listed(named)}, so they were converted. "
@@ -72,57 +101,73 @@ def _declared_format(file: AnnotationFile, records: Sequence[Record], note: Note
     return BY_RECORD if own - {"xywh"} else "xywh" if own else form
 
 
+def _numbers(box: Any) -> list[float]:
+    """The four numbers of a box that has any, or none."""
+    numbers = to_floats(box) or flatten_numbers(box) or []
+    return numbers if len(numbers) == 4 and any(numbers) and math.isfinite(sum(numbers)) else []
+
+
+def _example(box: list[float]) -> str:
+    return f"such as {shown([int(n) if n.is_integer() else n for n in box[:4]])}"
+
+
+def _as_shares(records: Sequence[Record]) -> str | None:
+    written = (record.get("bbox") for record in records)
+    listed_boxes = (list(box.values()) if type(box) is dict else box for box in written)
+    boxes = list(filter(None, map(_numbers, listed_boxes)))
+    if any(0 < c < 1 and d < 1 for *_, c, d in boxes) and np.abs(boxes).max() <= MOST_SHARE:
+        return (
+            f"its boxes, {_example(boxes[0])}, seem to be shares of the image's size; convert them "
+            "with --bbox-format xywhn, xyxyn or cxcywhn"
+        )
+    return None
+
+
+def _shows_corners(record: Record, box: list[float]) -> bool:
+    """Whether its area, its polygons or its two pairs of numbers fit corners, and not a size."""
+    a, b, c, d = box
+    area, outline = to_float(record.get("area")), flatten_numbers(record.get("segmentation")) or []
+    if area and math.isclose(area, c * d, rel_tol=0.02):
+        return False
+    if len(outline) > 5 and max(a, b) > 2 * _SLACK:
+        return max(abs(max(outline[0::2]) - c), abs(max(outline[1::2]) - d)) <= _SLACK
+    if area and math.isclose(area, (c - a) * (d - b), rel_tol=1e-3):
+        return True
+    return len(record["bbox"]) == 2
+
+
 def _other_format(pairs: Sequence[tuple[Record, Record]]) -> str | None:
     """What the boxes seem to be, if all fit that and too many do not fit xywh pixels."""
     rows = [
         [
             *box,
-            *(
-                to_float(value) or math.nan
-                for value in (image.get("width"), image.get("height"), record.get("area"))
-            ),
+            *(to_float(image.get(key)) or math.nan for key in ("width", "height")),
+            _shows_corners(record, box),
         ]
         for record, image in pairs
-        if len(box := to_floats(record.get("bbox")) or flatten_numbers(record.get("bbox")) or [])
-        == 4
-        and any(box)
-        and math.isfinite(sum(box))
+        if (box := _numbers(record.get("bbox")))
     ]
     if not rows:
         return None
-    a, b, c, d, width, height, area = np.array(rows).T
-    example = f"such as {shown([int(n) if n.is_integer() else n for n in rows[0][:4]])}"
+    a, b, c, d, width, height, shows_corners = np.array(rows).T
+
+    def is_past(left: Any, top: Any, right: Any, bottom: Any) -> Any:
+        is_before = np.minimum(left, top) < -_SLACK
+        return is_before | (right > width + _SLACK) | (bottom > height + _SLACK)
+
     with np.errstate(all="ignore"):
-        if np.abs([a, b, c, d]).max() <= MOST_SHARE and ((c < 1) & (d < 1) & (c > 0)).any():
-            return (
-                f"its boxes, {example}, seem to be shares of the image's size; convert them with "
-                "--bbox-format xywhn, xyxyn or cxcywhn"
-            )
-
-        def is_past(left: Any, top: Any, right: Any, bottom: Any) -> Any:
-            return (
-                (np.minimum(left, top) < -_SLACK)
-                | (right > width + _SLACK)
-                | (bottom > height + _SLACK)
-            )
-
-        past = is_past(a, b, a + c, b + d).sum()
-        are_many_past = past >= max(2, len(rows) / 5)
-        has_corners_area = np.isclose(area, (c - a) * (d - b), 1e-3) & ~np.isclose(
-            area, c * d, 0.02
-        )
-        fits_corners = (c > a) & (d > b) & ~is_past(a, b, c, d)
-        if fits_corners.mean() >= 0.95 and (are_many_past or has_corners_area.mean() > 0.5):
-            return (
-                f"its boxes, {example}, seem to be two corners; convert them with "
-                "--bbox-format xyxy"
-            )
-        if are_many_past and is_past(a - c / 2, b - d / 2, a + c / 2, b + d / 2).mean() <= 0.02:
-            return (
-                f"its boxes, {example}, seem to start at their centres; convert them with "
-                "--bbox-format cxcywh"
-            )
-    return None
+        are_many_past = is_past(a, b, a + c, b + d).sum() >= max(2, len(rows) / 5)
+        fit_corners = ((c > a) & (d > b) & ~is_past(a, b, c, d)).mean() >= 0.95
+        fit_centres = is_past(a - c / 2, b - d / 2, a + c / 2, b + d / 2).mean() <= 0.02
+    if fit_corners and (are_many_past or shows_corners.mean() > 0.5):
+        seeming, form = "be two corners", "xyxy"
+    elif fit_centres and are_many_past:
+        seeming, form = "start at their centres", "cxcywh"
+    else:
+        return None
+    return (
+        f"its boxes, {_example(rows[0])}, seem to {seeming}; convert them with --bbox-format {form}"
+    )
 
 
 def _mention_crowds(file: AnnotationFile, records: Sequence[Record], note: Note) -> None:

@@ -15,7 +15,7 @@ from cocoshard.files.listing import Listing
 from cocoshard.formats.coco.layout import AnnotationFile
 from cocoshard.join.image_files import Images
 from cocoshard.metadata.keys import match_rows
-from cocoshard.metadata.table import TABLE_SUFFIXES, Table, read_table
+from cocoshard.metadata.table import TABLE_SUFFIXES, NoKeyColumnError, Table, read_table
 from cocoshard.schema.fields import extra_field
 from cocoshard.schema.inferred_types import InferredType
 
@@ -53,10 +53,18 @@ def join_metadata(
     keys: list[str] = []
     rows: list[int | None] = [None] * count
     found = _find_tables(listing, files, images, note)
-    for path, splits in found.items():
-        table = read_table(
-            listing.tree.files[path], options.metadata_key, options.metadata_encoding, note
-        )
+    for path, splits in list(found.items()):
+        entry = listing.tree.files[path]
+        try:
+            table = read_table(entry, options.metadata_key, options.metadata_encoding, note)
+        except NoKeyColumnError as error:
+            is_wanted = options.metadata or options.metadata_key or options.only_listed
+            if is_wanted or not _is_workbook(path):
+                raise
+            # A workbook of this name often describes the dataset as a whole.
+            note(f"Not joined: {error}")
+            del found[path]
+            continue
         items = [item for item, split in enumerate(images.splits) if split in splits]
         chosen = match_rows(table, images, items, report, note)
         # Rows that join nothing, such as one of units, do not decide a column's type.

@@ -36,8 +36,12 @@ class Convention(NamedTuple):
 
     # The decimal mark that its numbers with thousands separators have, if they settle one.
     grouped: Mark | None
-    has_semicolons: bool
+    delimiter: str
     has_decimal_commas: bool
+
+    @property
+    def has_semicolons(self) -> bool:
+        return self.delimiter == ";"
 
     @classmethod
     def of(cls, columns: Iterable[Sequence[str]], delimiter: str) -> "Convention":
@@ -46,7 +50,7 @@ class Convention(NamedTuple):
         }
         marks = _grouping_marks(cells, delimiter == ";")
         has_commas = "," in _fraction_marks(cells) | marks
-        return cls(marks.pop() if len(marks) == 1 else None, delimiter == ";", has_commas)
+        return cls(marks.pop() if len(marks) == 1 else None, delimiter, has_commas)
 
 
 def _grouping_marks(cells: Iterable[str], has_semicolons: bool) -> set[Mark]:
@@ -94,12 +98,20 @@ def typed_cells(
         if any(type(number) is int and abs(number) > EXACT_FLOAT for number in numbers.values()):
             return text_cells(cells), None
         numbers = {cell: float(number) for cell, number in numbers.items()}
-    either = (cell for cell, bare in filled.items() if "," in bare)
-    doubt = None if is_settled or convention.has_decimal_commas else next(either, None)
-    return list(map(numbers.get, cells)), (
-        doubt,
-        "was read as having a decimal comma, as the file has semicolons",
-    ) if doubt else None
+    return list(map(numbers.get, cells)), _doubt(numbers, is_settled, convention)
+
+
+def _doubt(
+    numbers: dict[str, Any], is_settled: bool, convention: Convention
+) -> tuple[str, str] | None:
+    """A cell that was read by what the rest of the file suggests, and not by its own column."""
+    if with_comma := next((cell for cell in numbers if "," in cell), None):
+        why = "was read as having a decimal comma, as the file has semicolons"
+        return None if is_settled or convention.has_decimal_commas else (with_comma, why)
+    dotted = (cell for cell in numbers if _EITHER.fullmatch(cell.strip()))
+    if convention.grouped == "," and (cell := next(dotted, None)):
+        return cell, f"was read as {numbers[cell]}, and another column has numbers like 1.234,5"
+    return None
 
 
 def _decimal_mark(cells: Collection[str], convention: Convention) -> tuple[Mark | None, bool]:
@@ -107,11 +119,15 @@ def _decimal_mark(cells: Collection[str], convention: Convention) -> tuple[Mark 
     grouping, fractions = _grouping_marks(cells, convention.has_semicolons), _fraction_marks(cells)
     # "1,5" may be a list, unless the file is a European one.
     own = grouping | (fractions if convention.has_semicolons else fractions - {","})
-    if len(own) == 1:
-        return own.pop(), True
-    if own:
+    # Between commas, as in a workbook, 1.200 is too likely one and a fifth to be read as 1200.
+    keeps_points = convention.delimiter == "," and any(
+        "." in cell and _EITHER.fullmatch(cell) for cell in cells
+    )
+    if len(own) > 1 or (own == {","} and keeps_points):
         return None, False
-    if convention.grouped:
+    if own:
+        return own.pop(), True
+    if convention.grouped and not (convention.grouped == "," and keeps_points):
         return convention.grouped, True
     if not convention.has_semicolons:
         return ".", False

@@ -24,6 +24,10 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _KEYS = ("filename", "imageid")
 
 
+class NoKeyColumnError(SourceError):
+    """Nothing in a table says which image a row is for."""
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
@@ -126,9 +130,9 @@ def _key_column(
     if fitting := sorted(filter(is_key, names), key=lambda column: _plain(column) == "imageid"):
         return fitting[0]
     if not names:
-        raise SourceError(f"{name} is empty. Give it a header and rows, or remove it.")
+        raise NoKeyColumnError(f"{name} is empty. Give it a header and rows, or remove it.")
     wanted = "filename, file_name or image_id" if key is None else shown(key)
-    raise SourceError(
+    raise NoKeyColumnError(
         f"{name} has no column named {wanted}. Its columns are {listed(map(shown, names), 20)}. "
         f"Name the one that says which image a row is for {remedy}."
     )

@@ -46,6 +46,7 @@ from cocoshard.pipeline.rebuilds import (
     chosen_splitting,
     mention_forgotten_options,
     mention_other_images,
+    mention_retired_splits,
     require_no_loss,
 )
 from cocoshard.storage.faults import explained
@@ -202,6 +203,7 @@ class _Build:
 
         if byproducts:
             mention_other_images(byproducts.index, index, self.notes.append)
+            mention_retired_splits(byproducts.index, index, self.notes.append)
         tables = {as_unicode(path): table for path, table in source.tables.items()}
         attachments = {
             "tables": transaction.attach("tables", "json", dumps(tables).encode()),

@@ -1,6 +1,6 @@
 """What a build must say, or refuse, because of the dataset that it replaces."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -94,6 +94,15 @@ def require_no_loss(
                 f"changed. The first cause is in {own[0]}. Mend the source, or go on with "
                 "--allow-loss."
             )
+
+
+def mention_retired_splits(old: pa.Table, new: pa.Table, note: Note) -> None:
+    """A split's folder takes its annotations with it, so nothing is left to call missing."""
+    splits, paths = set(new["source_split"].to_pylist()), set(new["path"].to_pylist())
+    rows = zip(old["source_split"].to_pylist(), old["path"].to_pylist(), strict=True)
+    gone = Counter(split for split, path in rows if split not in splits and path not in paths)
+    for split, count in gone.items():
+        note(f"The source no longer has the {split} split, so {counted(count, 'row')} went.")
 
 
 def mention_other_images(old: pa.Table, new: pa.Table, note: Note) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from cocoshard.base.options import BoxFormat, choices_of
 from cocoshard.base.values import Record
 from cocoshard.schema.columns import BY_RECORD, SourceFile
-from cocoshard.schema.fields import misfits, replace_value, to_floats
+from cocoshard.schema.fields import misfits, replace_value, to_float, to_floats
 from cocoshard.schema.images import RowImage
 from cocoshard.schema.masks import box_around, flatten_numbers
 from cocoshard.schema.matching import Part
@@ -27,7 +27,7 @@ _MODES |= {
     "XYWH_REL": "xywhn",
     "XYWHA_ABS": "cxcywha",
 }
-_DECLARING_KEYS = ("bbox_format", "box_format", "bbox_mode", "bounding_box_format")
+DECLARING_KEYS = ("bbox_format", "box_format", "bbox_mode", "bounding_box_format")
 _DECLARED: dict[str, str] = {name: name for name in choices_of(BoxFormat)}
 _DECLARED |= {
     "ltwh": "xywh",
@@ -35,6 +35,9 @@ _DECLARED |= {
     "ltrb": "xyxy",
     "x1y1x2y2": "xyxy",
     "pascalvoc": "xyxy",
+    "xminyminxmaxymax": "xyxy",
+    "xywidthheight": "xywh",
+    "xminyminwidthheight": "xywh",
 }
 _DECLARED |= {
     "albumentations": "xyxyn",
@@ -55,7 +58,7 @@ MOST_SHARE = 1.05
 
 def declared_format(record: Record) -> str | None:
     """The convention that an annotation, a file or its `info` names."""
-    for key in _DECLARING_KEYS:
+    for key in DECLARING_KEYS:
         if type(value := record.get(key)) in (int, str):
             mode = str(value).rpartition(".")[2].upper() if type(value) is str else value
             if found := _MODES.get(mode) or _DECLARED.get(re.sub(r"[\W_]", "", str(value).lower())):
@@ -65,15 +68,15 @@ def declared_format(record: Record) -> str | None:
 
 def rotation_in(attributes: Any) -> float:
     """The degrees by which CVAT turns a box about its centre, or 0 if that leaves it as it is."""
-    angle = attributes.get("rotation") if type(attributes) is dict else None
-    return (
-        angle
-        if isinstance(angle, int | float)
-        and type(angle) is not bool
-        and 0 < abs(angle) < 1e6
-        and angle % 180
-        else 0
-    )
+    angle = to_float(attributes.get("rotation")) if type(attributes) is dict else None
+    return angle if angle and abs(angle) < 1e6 and angle % 180 else 0
+
+
+def without_declaration(record: Record) -> Record:
+    """An annotation or an `info` for converted boxes, which a reader must not convert again."""
+    if record.keys().isdisjoint(DECLARING_KEYS) or declared_format(record) == "xywh":
+        return record
+    return {key: value for key, value in record.items() if key not in DECLARING_KEYS}
 
 
 def convert_boxes(part: Part, images: Sequence[RowImage]) -> None:
@@ -119,7 +122,7 @@ def _plain_box(value: Any, form: str, scale: tuple[int, int]) -> list[float] | N
         return box and _enclosing(box, numbers[4])
     xs, ys = [x * scale[0] for x in numbers[0::2]], [y * scale[1] for y in numbers[1::2]]
     if len(numbers) == 8:
-        return box_around(xs, ys)
+        return box_around(xs, ys) if _are_corners(xs, ys) else None
     if len(numbers) != 4:
         return None
     if form == "xyxy":
@@ -127,6 +130,19 @@ def _plain_box(value: Any, form: str, scale: tuple[int, int]) -> list[float] | N
     if form.startswith("cxcywh"):
         return [xs[0] - xs[1] / 2, ys[0] - ys[1] / 2, xs[1], ys[1]]
     return [xs[0], ys[0], xs[1], ys[1]]
+
+
+def _are_corners(xs: list[float], ys: list[float]) -> bool:
+    """Whether four points, in any order, are a box that may be turned or seen from the side."""
+    points = list(map(complex, xs, ys))
+    rounds = ([points[n] for n in order] for order in ((0, 1, 2, 3), (0, 1, 3, 2), (0, 2, 1, 3)))
+    a, b, c, d = min(rounds, key=lambda p: _length(p[0] - p[1] + p[2] - p[3]))
+    opposite = ((_length(a - b), _length(c - d)), (_length(a - d), _length(b - c)))
+    return all(max(sides) <= 4 * min(sides) for sides in opposite)
+
+
+def _length(side: complex) -> float:
+    return math.hypot(side.real, side.imag)  # Unlike abs(), it cannot overflow.
 
 
 def _enclosing(box: list[float], degrees: float) -> list[float]:

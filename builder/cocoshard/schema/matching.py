@@ -132,7 +132,7 @@ def _disagree(
         common, smaller, larger = _overlap(x, y)
         if larger > 0 and x.get("bbox") == y.get("bbox"):
             return True
-        is_near = 3 * common > smaller + larger or ("id" in x and x["id"] == y.get("id"))
+        is_near = 2 * common > smaller or ("id" in x and x["id"] == y.get("id"))
         if is_near and _is_same_class(a, x, b, y):
             return True
     return False

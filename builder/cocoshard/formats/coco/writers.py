@@ -12,6 +12,7 @@ from cocoshard.base.values import Record, dump_bytes
 from cocoshard.dataset.opening import Dataset
 from cocoshard.formats.normalise import KEYPOINT_KEYS, NormalisedImage, Normaliser, without
 from cocoshard.metadata.table_writer import TABLE, TableFile, table_row
+from cocoshard.schema.boxes import without_declaration
 from cocoshard.schema.restore import Restored
 
 _PENDING_BYTES = 1 << 20
@@ -168,7 +169,10 @@ class CocoWriter:
         def first(key: str, kind: type) -> Any:
             return next((t[key] for t in self._source_tables if type(t.get(key)) is kind), kind())
 
-        tables = {"info": first("info", dict), "licenses": first("licenses", list)}
+        tables = {
+            "info": without_declaration(first("info", dict)),
+            "licenses": first("licenses", list),
+        }
         tables |= {"categories": self._categories, "images": [], "annotations": []}
         return self._spools.finish(
             {p: tables for p in self.paths() if self._spools.has(p, "images")}
