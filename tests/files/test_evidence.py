@@ -121,6 +121,12 @@ def test_another_ending_is_not_taken_where_it_may_be_a_mask_or_two_fit(tmp_path,
     assert (paths_in(built), built.result.problems) == (["1.jpg"], {code: 1})
 
 
+def test_images_that_lie_with_the_annotations_and_not_where_they_say(tmp_path):
+    documents = {"annotations/instances_train.json": listing("images/1.png")}
+    [note] = build_folder(source_of(tmp_path, documents, ["annotations/1.png"])).result.notes
+    assert "names the folder 'images'; its images were found in annotations/" in note
+
+
 def test_the_longest_tail_decides(tmp_path):
     paths = ["images/1.jpg", "images/raw/1.jpg", "images/data/raw/1.jpg"]
     names = listing("/x/images/1.jpg", "/x/images/raw/1.jpg", "/x/data/raw/1.jpg")

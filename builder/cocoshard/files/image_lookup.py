@@ -25,6 +25,7 @@ from cocoshard.files.folder_names import (
     are_siblings,
     derived_folder,
     differing_folders,
+    holds_derived,
     without_ending,
 )
 from cocoshard.files.image_folder import ImageFolder, as_prefix
@@ -172,6 +173,10 @@ class _Search:
             named, found = named[:-1], found[:-1]
         if derived := derived_folder(found, named):
             return f"lies in {shown(derived)}, which seems to hold masks, depth or thumbnails"
+        # Such a folder is trusted for holding the JSON, and may hold masks as well as images.
+        parent = posixpath.basename(folder.rstrip("/"))
+        if named and not found and holds_derived(parent) and parent not in named_folder:
+            self._renamed[folder] = named[-1], parent
         said, seen = folder_split(named), folder_split(found)
         if said and seen not in (None, said, group.split):
             return f"lies among the {seen} images, and the record says {said}"
