@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from typing import Any, TypeAlias
 
 import msgspec
@@ -92,3 +93,7 @@ def is_int64(value: Any) -> bool:
 def is_int_text(text: str) -> bool:
     """Whether text is an int64 as Python writes one: 007 and +254 are codes, not numbers."""
     return _INT_TEXT.fullmatch(text) is not None and int(text) in INT64
+
+
+def without(record: Record, keys: Container[str]) -> Record:
+    return {key: value for key, value in record.items() if key not in keys}

@@ -3,14 +3,14 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.values import Record, is_int_text
+from cocoshard.base.values import Record, is_int_text, without
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.metadata.table_writer import table_row
@@ -105,10 +105,6 @@ def _annotation(cell: Record, row: Record) -> Record:
     if (finite := keypoints.finite(points)) is not points:
         record |= {"keypoints": finite, "num_keypoints": keypoints.count_labelled(finite)}
     return record
-
-
-def without(record: Record, keys: Iterable[str]) -> Record:
-    return {key: value for key, value in record.items() if key not in keys}
 
 
 def _numberings(

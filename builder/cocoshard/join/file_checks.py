@@ -12,7 +12,7 @@ from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.formats.coco.json_text import Records
 from cocoshard.formats.coco.layout import AnnotationFile
-from cocoshard.formats.coco.survey import NO_ID
+from cocoshard.formats.coco.survey import GEOMETRY_KEYS, NO_ID
 from cocoshard.schema.arrays import Indices
 from cocoshard.schema.boxes import DECLARING_KEYS, MOST_SHARE, declared_format
 from cocoshard.schema.columns import BY_RECORD, Kind
@@ -70,7 +70,7 @@ def judge_geometry(
 def _has_stray_geometry(file: AnnotationFile, records: Sequence[Record], note: Note) -> bool:
     """Whether what looks like a file of labels has its boxes under a key that is not COCO's."""
     for record in records:
-        for key in sorted(record.keys() - {"bbox", "segmentation", "keypoints", *DECLARING_KEYS}):
+        for key in sorted(record.keys() - {*GEOMETRY_KEYS, *DECLARING_KEYS}):
             value = record[key]
             if value and (_LIKE_GEOMETRY.search(key) or len(to_floats(value) or ()) == 4):
                 note(f"{file.path} has no boxes. If {shown(key)} holds them, rename it to 'bbox'.")
@@ -79,12 +79,13 @@ def _has_stray_geometry(file: AnnotationFile, records: Sequence[Record], note: N
 
 
 def _declared_format(file: AnnotationFile, records: Sequence[Record], note: Note) -> str | None:
-    tables, info = file.document.tables, file.document.tables.get("info")
+    tables = file.document.tables
+    info = tables["info"] if type(tables.get("info")) is dict else {}
     own = set(filter(None, map(declared_format, records)))
-    form = declared_format(tables) or (declared_format(info) if type(info) is dict else None)
+    form = declared_format(tables) or declared_format(info)
     declarations = (
         (key, place[key])
-        for place in (tables, info if type(info) is dict else {}, *records)
+        for place in (tables, info, *records)
         for key in DECLARING_KEYS
         if place.get(key) and not declared_format({key: place[key]})
     )

@@ -45,8 +45,7 @@ from cocoshard.pipeline.prepare import Prepared, ReadSource, prepare
 from cocoshard.pipeline.rebuilds import (
     chosen_splitting,
     mention_forgotten_options,
-    mention_other_images,
-    mention_retired_splits,
+    mention_lost_files,
     require_no_loss,
 )
 from cocoshard.storage.faults import explained
@@ -202,8 +201,7 @@ class _Build:
             raise
 
         if byproducts:
-            mention_other_images(byproducts.index, index, self.notes.append)
-            mention_retired_splits(byproducts.index, index, self.notes.append)
+            mention_lost_files(byproducts.index, index, self.notes.append)
         tables = {as_unicode(path): table for path, table in source.tables.items()}
         attachments = {
             "tables": transaction.attach("tables", "json", dumps(tables).encode()),

@@ -55,8 +55,7 @@ def mention_forgotten_options(previous: Manifest, listing: Listing, note: Note) 
     if forgotten:
         note(
             f"The last build had {listed(forgotten)}, and this one does not. Source options "
-            "are not "
-            "remembered: if that was not meant, build again with them."
+            "are not remembered: if that was not meant, build again with them."
         )
 
 
@@ -90,13 +89,19 @@ def require_no_loss(
         if 2 * lost > count:
             raise SourceError(
                 f"The {split} split would lose {lost:,} of its {counted(count, 'row')}, so "
-                "nothing was "
-                f"changed. The first cause is in {own[0]}. Mend the source, or go on with "
-                "--allow-loss."
+                f"nothing was changed. The first cause is in {own[0]}. Mend the source, or go on "
+                "with --allow-loss."
             )
 
 
-def mention_retired_splits(old: pa.Table, new: pa.Table, note: Note) -> None:
+def mention_lost_files(old: pa.Table, new: pa.Table, note: Note) -> None:
+    """What two row indexes show of image files that the dataset no longer has."""
+    if not old["path"].equals(new["path"]):
+        _mention_other_images(old, new, note)
+        _mention_retired_splits(old, new, note)
+
+
+def _mention_retired_splits(old: pa.Table, new: pa.Table, note: Note) -> None:
     """A split's folder takes its annotations with it, so nothing is left to call missing."""
     splits, paths = set(new["source_split"].to_pylist()), set(new["path"].to_pylist())
     rows = zip(old["source_split"].to_pylist(), old["path"].to_pylist(), strict=True)
@@ -105,10 +110,8 @@ def mention_retired_splits(old: pa.Table, new: pa.Table, note: Note) -> None:
         note(f"The source no longer has the {split} split, so {counted(count, 'row')} went.")
 
 
-def mention_other_images(old: pa.Table, new: pa.Table, note: Note) -> None:
+def _mention_other_images(old: pa.Table, new: pa.Table, note: Note) -> None:
     """A folder of the same names may have taken a lost one's place, and only the past shows it."""
-    if old["path"].equals(new["path"]):
-        return
     keys = ["source_split", "file_name", "path", "image_hash"]
     before = {
         (s, name): rest

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from cocoshard.base.options import BoxFormat, choices_of
-from cocoshard.base.values import Record
+from cocoshard.base.values import Record, without
 from cocoshard.schema.columns import BY_RECORD, SourceFile
 from cocoshard.schema.fields import misfits, replace_value, to_float, to_floats
 from cocoshard.schema.images import RowImage
@@ -76,7 +76,7 @@ def without_declaration(record: Record) -> Record:
     """An annotation or an `info` for converted boxes, which a reader must not convert again."""
     if record.keys().isdisjoint(DECLARING_KEYS) or declared_format(record) == "xywh":
         return record
-    return {key: value for key, value in record.items() if key not in DECLARING_KEYS}
+    return without(record, DECLARING_KEYS)
 
 
 def convert_boxes(part: Part, images: Sequence[RowImage]) -> None:

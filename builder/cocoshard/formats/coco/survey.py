@@ -32,8 +32,8 @@ from cocoshard.schema.fields import parse_record
 from cocoshard.schema.images import NAME_KEYS, derived_id, image_name
 from cocoshard.schema.inferred_types import ExtraColumns
 
-_GEOMETRY = ("bbox", "segmentation", "keypoints")
-_BULKY = (*_GEOMETRY, "area", "iscrowd", "num_keypoints")
+GEOMETRY_KEYS = ("bbox", "segmentation", "keypoints")
+_BULKY = (*GEOMETRY_KEYS, "area", "iscrowd", "num_keypoints")
 _DIGIT = re.compile(rb"[0-9]")
 _NO_SPAN = ArraySpan(0, 0, indices(()), indices(()))
 # The code of an annotation that has no id.
@@ -200,7 +200,7 @@ class Survey:
 
     def _add_objects(self, document: Document, chunk: Chunk) -> None:
         self._objects.add(chunk.keys, chunk.column, document)
-        for key in () if document.has_geometry else _GEOMETRY:
+        for key in () if document.has_geometry else GEOMETRY_KEYS:
             # Datumaro gives a label a box of zeros.
             texts = b"".join(filter(None, chunk.texts(key))).replace(b"null", b"")
             document.has_geometry |= bool(texts.strip(b'[], \t\r\n"0.'))
@@ -231,7 +231,7 @@ def _kinds(chunk: Chunk) -> npt.NDArray[np.int8]:
     kinds = np.zeros(len(chunk.records), np.int8)
     if "caption" in chunk.keys:
         is_caption = np.array([type(value) is str for value in chunk.column("caption")])
-        for key in set(_GEOMETRY).intersection(chunk.keys):
+        for key in set(GEOMETRY_KEYS).intersection(chunk.keys):
             is_caption &= [text is None or bytes(text) == b"null" for text in chunk.texts(key)]
         kinds[is_caption] = Kind.CAPTION
     if "segments_info" in chunk.keys:

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from cocoshard.base.values import Record, dump_bytes
+from cocoshard.base.values import Record, dump_bytes, without
 from cocoshard.dataset.opening import Dataset
-from cocoshard.formats.normalise import KEYPOINT_KEYS, NormalisedImage, Normaliser, without
+from cocoshard.formats.normalise import KEYPOINT_KEYS, NormalisedImage, Normaliser
 from cocoshard.metadata.table_writer import TABLE, TableFile, table_row
 from cocoshard.schema.boxes import without_declaration
 from cocoshard.schema.restore import Restored
