@@ -33,6 +33,7 @@ SplitPaths: TypeAlias = (
 )
 Exif: TypeAlias = Literal["auto", "stored", "displayed"]
 BoxFormat: TypeAlias = Literal["xywh", "xyxy", "cxcywh", "xywhn", "xyxyn", "cxcywhn"]
+SourceFormat: TypeAlias = Literal["coco", "yolo", "voc", "labelme", "dataset"]
 Ratios: TypeAlias = str | Mapping[str, float] | None
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,6 +79,13 @@ class SourceKeywords(TypedDict, total=False):
     ]
     metadata_encoding: Annotated[
         str | None, Option("The table's encoding if it is not Unicode, such as gbk.", "NAME")
+    ]
+    source_format: Annotated[
+        SourceFormat | None, Option("The format to read, where the source has several.")
+    ]
+    source_storage_options: Annotated[
+        StorageOptions,
+        Option("For fsspec, for the source alone, in place of the storage options.", "KEY=VALUE"),
     ]
 
 
@@ -157,6 +165,9 @@ class SourceOptions:
     exif: Exif = "auto"
     bbox_format: BoxFormat | None = None
     metadata_encoding: str | None = None
+    source_format: SourceFormat | None = None
+    # May hold secrets, and does not change a row.
+    source_storage_options: StorageOptions = field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, keywords: SourceKeywords) -> "SourceOptions":

@@ -12,6 +12,7 @@ from cocoshard.base.options import (
     SourceKeywords,
     SplitKeywords,
     SplitPaths,
+    StorageOptions,
     choices_of,
     declared_options,
 )
@@ -63,6 +64,10 @@ common_options = _together(
 
 def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
     settings: dict[str, Any] = option._asdict()
+    if kind == StorageOptions:
+        settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
+        settings["callback"] = lambda *given: _storage_options(*given) or None
+        return click.option(f"--{name[:-1].replace('_', '-')}", name, **settings)
     if kind is bool:
         settings["is_flag"] = True
     elif kind == SplitPaths:

@@ -133,6 +133,7 @@ def _as_built(listing: Listing, dataset: Dataset) -> Listing:
         metadata_key=given.metadata_key or built.metadata_key,
         only_listed=given.only_listed or built.only_listed,
         metadata_encoding=given.metadata_encoding or built.metadata_encoding,
+        source_format=given.source_format or built.source_format,
     )
     origin, features = dataset.manifest.origin, dataset.manifest.features
     listing.known_splits = {file.path: file.split for file in origin.files}

@@ -62,6 +62,7 @@ class StoredSourceOptions(msgspec.Struct, frozen=True):
     exif: str = "auto"
     bbox_format: str | None = None
     metadata_encoding: str | None = None
+    source_format: str | None = None
 
 
 class StoredSplitOptions(msgspec.Struct, frozen=True):

@@ -49,9 +49,14 @@ class Listing:
         return xxhash.xxh3_128_hexdigest("\n".join(lines).encode(errors="surrogatepass"))
 
     def resolved_options(self) -> SourceOptions:
-        """With paths in the tree."""
-        annotations, images = tuple(self.annotations), tuple(self.images)
-        return replace(self.options, annotations=annotations, images=images, metadata=self.metadata)
+        """With paths in the tree, and no secret."""
+        return replace(
+            self.options,
+            annotations=tuple(self.annotations),
+            images=tuple(self.images),
+            metadata=self.metadata,
+            source_storage_options=None,
+        )
 
     def unpack_image_zips(self) -> list[str]:
         """Show the files of the zips in the source as if each were unpacked where it lies."""
@@ -84,7 +89,8 @@ def is_single_file(location: PathLike) -> bool:
 
 
 def list_source(source: PathLike, options: SourceOptions, storage: StorageOptions) -> Listing:
-    return _Lister(os.fspath(source), options, storage).run()
+    own = options.source_storage_options
+    return _Lister(os.fspath(source), options, storage if own is None else own).run()
 
 
 class _Lister:
