@@ -181,6 +181,17 @@ class LocalStore(Store):
     def move(self, old_path: str, new_path: str) -> None:
         self.put(self.locate(old_path), new_path)
 
+    def copy(self, old_path: str, new_path: str) -> None:
+        # A hard link is as good as a copy, since no file here is ever changed in place.
+        with self.workspace(os.path.dirname(new_path)) as folder:
+            passing = os.path.join(folder, "copy")
+            with explained("copy", self.locate(old_path)):
+                try:
+                    os.link(self.locate(old_path), passing)
+                except OSError:
+                    shutil.copyfile(self.locate(old_path), passing)
+            self.put(passing, new_path)
+
     def delete(self, path: str) -> None:
         with explained("delete", self.locate(path)), suppress(FileNotFoundError):
             os.remove(self.locate(path))

@@ -129,6 +129,12 @@ class RemoteStore(Store):
         self._make_parent(new_path)
         self._call("write", new_path, lambda full: self.fs.mv(self._full(old_path), full))
 
+    def copy(self, old_path: str, new_path: str) -> None:
+        if self.fs.async_impl:  # Only object stores copy on the server.
+            self._call("copy", old_path, lambda full: self.fs.cp_file(full, self._full(new_path)))
+        else:
+            super().copy(old_path, new_path)
+
     def _make_parent(self, path: str) -> None:
         if not self.fs.async_impl:  # Object stores have no folders, and would create a bucket.
             folder = posixpath.dirname(path)
@@ -159,7 +165,7 @@ class ReadOnly:
             "Write to a folder or a bucket instead."
         )
 
-    write = create = workspace = put = move = delete = delete_folder = _refuse
+    write = create = workspace = put = move = copy = delete = delete_folder = _refuse
 
 
 class HubFolder(ReadOnly, RemoteStore):

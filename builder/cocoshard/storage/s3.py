@@ -127,7 +127,7 @@ class S3Store(RemoteStore):
         os.remove(local_path)
 
     def move(self, old_path: str, new_path: str) -> None:
-        self._call("write", new_path, lambda full: self.fs.cp_file(self._full(old_path), full))
+        self.copy(old_path, new_path)
         self.delete(old_path)
 
     def delete_folder(self, folder: str) -> None:

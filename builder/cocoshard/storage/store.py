@@ -1,5 +1,8 @@
 """The operations that cocoshard needs of a place that holds files."""
 
+import os
+import posixpath
+import shutil
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -8,6 +11,7 @@ from types import SimpleNamespace
 from typing import IO, NamedTuple, cast
 
 from cocoshard.base.errors import MissingFileError
+from cocoshard.storage.faults import explained
 
 # Starts the stamp of a file in a store that keeps no times or tags.
 UNSTAMPED = "unstamped-"
@@ -79,6 +83,21 @@ class Store(ABC):
             ranges, path, block_size=read_ahead, cache_type=cache, size=size
         )
         return cast(IO[bytes], file)
+
+    def copy(self, old_path: str, new_path: str) -> None:
+        """Give a file a second path, in place of any file there. The first one's stamp may change.
+
+        Here the bytes pass through this machine; stores that can spare that do.
+        """
+        with self.workspace(posixpath.dirname(new_path)) as folder:
+            passing = os.path.join(folder, "copy")
+            with (
+                explained("copy", self.locate(old_path)),
+                self.open(old_path) as old,
+                open(passing, "wb") as new,
+            ):
+                shutil.copyfileobj(old, new, 1 << 20)
+            self.put(passing, new_path)
 
     @abstractmethod
     def walk(
