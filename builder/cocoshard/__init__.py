@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from cocoshard.base.errors import CocoshardError as CocoshardError
     from cocoshard.base.problems import Problem as Problem
     from cocoshard.builder import CocoBuilder as CocoBuilder
+    from cocoshard.commands.add import add as add
     from cocoshard.commands.arrow_schema import arrow_schema as arrow_schema
     from cocoshard.commands.build import BuildResult as BuildResult, build as build
     from cocoshard.commands.check import CheckResult as CheckResult, check as check
+    from cocoshard.commands.diff import DiffResult as DiffResult, diff as diff
     from cocoshard.commands.export import ExportResult as ExportResult, export as export
+    from cocoshard.commands.info import InfoResult as InfoResult, info as info
     from cocoshard.commands.preview import PreviewResult as PreviewResult, preview as preview
     from cocoshard.commands.push import PushResult as PushResult, push as push
     from cocoshard.commands.repair import RepairResult as RepairResult, repair as repair
+    from cocoshard.commands.restore import RestoreResult as RestoreResult, restore as restore
     from cocoshard.commands.verify import VerifyResult as VerifyResult, verify as verify
     from cocoshard.commands.write_state import (
         WriteStateResult as WriteStateResult,
@@ -41,6 +45,10 @@ _MODULES = {
     "base.errors": ("CocoshardError",),
     "base.problems": ("Problem",),
     "builder": ("CocoBuilder",),
+    "commands.add": ("add",),
+    "commands.diff": ("DiffResult", "diff"),
+    "commands.info": ("InfoResult", "info"),
+    "commands.restore": ("RestoreResult", "restore"),
     "commands.build": ("BuildResult", "build"),
     "commands.check": ("CheckResult", "check"),
     "commands.export": ("ExportResult", "export"),

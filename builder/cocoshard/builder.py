@@ -29,8 +29,8 @@ from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset.opening import open_dataset
 from cocoshard.dataset.stock import cache_fault, load_built
-from cocoshard.pipeline.building import BuildSettings
 from cocoshard.pipeline.examples import LiveSource, Piece, examples, own_errors
+from cocoshard.pipeline.updating import BuildSettings
 
 _Parent = datasets.GeneratorBasedBuilder
 

@@ -62,6 +62,7 @@ class Problem:
         message: What is wrong, and what was done about it.
         split: The split in the source, when the problem concerns one.
         image_id: The image's id as text, when the problem concerns one.
+        source: The source's name, in a dataset of several. The ids are that source's own.
 
     Example:
         >>> [p.id for p in cocoshard.check("my-coco").details if p.code == "missing-image"]
@@ -74,12 +75,13 @@ class Problem:
     message: str
     split: str | None = None
     image_id: str | None = None
+    source: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "code", Code(self.code).value)
 
     def __str__(self) -> str:
-        return f"{self.file}: {self.message}"
+        return f"{f'{self.source}/' if self.source else ''}{self.file}: {self.message}"
 
 
 Report = Callable[[Problem], None]

@@ -88,3 +88,22 @@ source_options = _together(
     _flags(SourceKeywords),
     click.option("--strict", is_flag=True, help="Make any problem an error."),
 )
+
+
+writing_options = _together(
+    click.option("--max-shard-size", metavar="SIZE", help="[default: 500MB, or as last time]"),
+    click.option(
+        "--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]"
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster."),
+    click.option(
+        "--keep",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Earlier versions to keep for restore. [default: 1, or as last time]",
+    ),
+    click.option("--allow-loss", is_flag=True, help="Go on though image files have gone missing."),
+    split_options,
+    source_options,
+    common_options,
+)

@@ -13,6 +13,8 @@ from cocoshard.base.errors import StorageError
 from cocoshard.base.problems import summarize
 from cocoshard.base.text import counted
 
+_MOST_CLASSES = 20
+
 
 def show(result: Any, as_json: bool, text: str) -> None:
     """`details` stays out of the JSON, since it can hold millions of problems."""
@@ -55,3 +57,21 @@ def rows_by_split(rows: Mapping[str, int]) -> str:
 
 def problem_count(problems: Mapping[str, int]) -> str:
     return counted(sum(problems.values()), "problem") if problems else "no problems"
+
+
+def class_table(classes: dict[str, dict[str, int]]) -> list[str]:
+    names = dict.fromkeys(name for counts in classes.values() for name in counts)
+    ranked = sorted(
+        names, key=lambda name: -sum(counts.get(name, 0) for counts in classes.values())
+    )
+    table = [["class", *classes]]
+    table += [
+        [n[:40], *(f"{c.get(n, 0):,}" for c in classes.values())] for n in ranked[:_MOST_CLASSES]
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
+    ]
+    if len(ranked) > _MOST_CLASSES:
+        lines.append(f"... and {len(ranked) - _MOST_CLASSES:,} more classes; --json lists all")
+    return ["", *lines, ""] if ranked else []

@@ -6,69 +6,9 @@ import click
 
 import cocoshard
 from cocoshard.base.text import counted, human_size, listed
+from cocoshard.cli.history import add, build, diff, info, restore
 from cocoshard.cli.options import common_options, source_options, split_options
-from cocoshard.cli.printing import problem_count, rows_by_split, show, tell, warn
-
-_MOST_CLASSES = 20
-_MOST_INPUTS = 5
-
-
-@click.command()
-@click.argument("source")
-@click.argument("output")
-@click.option(
-    "--format",
-    type=click.Choice(["parquet", "arrow", "both"]),
-    default="parquet",
-    help="Arrow is what load_from_disk opens. [default: parquet]",
-)
-@click.option("--max-shard-size", metavar="SIZE", help="[default: 500MB, or as last time]")
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]")
-@click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster.")
-@click.option(
-    "--allow-loss", is_flag=True, help="Go on though most of a split's images have gone missing."
-)
-@split_options
-@source_options
-@common_options
-def build(as_json: bool, **options: Any) -> None:
-    """Build a dataset from COCO, or bring one up to date.
-
-    SOURCE is a folder, a zip or a JSON file. OUTPUT is a folder, a URL such as s3://bucket/coco,
-    or hf://datasets/ORG/NAME.
-
-    \b
-    Example:
-      cocoshard build my-coco s3://bucket/coco
-    """
-    result = cocoshard.build(**options)
-    warn(result, options["quiet"])
-    where = f", listed in {result.problems_file}" if result.problems else ""
-    show(
-        result,
-        as_json,
-        f"Built {result.output}\n"
-        f"  {rows_by_split(result.rows)}, {counted(result.objects, 'object')}\n"
-        f"{_input_lines(result.inputs)}"
-        f"  {counted(result.shards_written, 'shard')} written, {result.shards_reused:,} reused, "
-        f"{human_size(result.size)} in all\n"
-        f"  {problem_count(result.problems)}{where}",
-    )
-
-
-def _input_lines(inputs: dict[str, dict[str, tuple[str, ...]]]) -> str:
-    splits: dict[str, list[str]] = {}
-    for split, found in inputs.items():
-        folders = found["image_folders"]
-        text = (
-            f"{listed(found['annotations'], 2)}; images in "
-            f"{', '.join(folders[:2])}{' and more' * (len(folders) > 2)}"
-        )
-        tables = f"; table {listed(found['tables'], 2)}" if found["tables"] else ""
-        splits.setdefault(text + tables, []).append(split)
-    lines = [f"  {listed(names)}: {text}\n" for text, names in splits.items()]
-    more = f"  ... and {len(lines) - _MOST_INPUTS:,} more; --json lists all\n"
-    return "".join(lines[:_MOST_INPUTS]) + more * (len(lines) > _MOST_INPUTS)
+from cocoshard.cli.printing import class_table, problem_count, rows_by_split, show, tell, warn
 
 
 @click.command()
@@ -93,26 +33,8 @@ def check(as_json: bool, **options: Any) -> None:
     show(
         result,
         as_json,
-        "\n".join([*lines, *_class_table(result.classes), problem_count(result.problems)]),
+        "\n".join([*lines, *class_table(result.classes), problem_count(result.problems)]),
     )
-
-
-def _class_table(classes: dict[str, dict[str, int]]) -> list[str]:
-    names = dict.fromkeys(name for counts in classes.values() for name in counts)
-    ranked = sorted(
-        names, key=lambda name: -sum(counts.get(name, 0) for counts in classes.values())
-    )
-    table = [["class", *classes]]
-    table += [
-        [n[:40], *(f"{c.get(n, 0):,}" for c in classes.values())] for n in ranked[:_MOST_CLASSES]
-    ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
-    ]
-    if len(ranked) > _MOST_CLASSES:
-        lines.append(f"... and {len(ranked) - _MOST_CLASSES:,} more classes; --json lists all")
-    return ["", *lines, ""] if ranked else []
 
 
 @click.command()
@@ -243,6 +165,7 @@ def push(as_json: bool, **options: Any) -> None:
       cocoshard push out my-org/my-coco
     """
     result = cocoshard.push(**options)
+    warn(result, options["quiet"])
     if options["public"] and result.private:
         where = f"Change that at {result.url}/settings."
         tell([f"--public is for a new repo, so this one stays private. {where}"], options["quiet"])
@@ -361,4 +284,19 @@ def master(as_json: bool, **options: Any) -> None:
     )
 
 
-COMMANDS = (build, check, verify, export, write_state, push, preview, repair, master, sample)
+COMMANDS = (
+    build,
+    add,
+    check,
+    info,
+    diff,
+    restore,
+    verify,
+    export,
+    write_state,
+    push,
+    preview,
+    repair,
+    master,
+    sample,
+)

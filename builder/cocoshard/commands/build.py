@@ -1,15 +1,17 @@
 """`cocoshard build`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
 from typing_extensions import Unpack
 
+from cocoshard.base.errors import UsageError
 from cocoshard.base.options import (
     PathLike,
     RowKeywords,
     SourceOptions,
+    SplitKeywords,
     SplitOptions,
     StorageOptions,
     parse_size,
@@ -21,10 +23,11 @@ from cocoshard.base.problems import Problem, count_by_code
 from cocoshard.base.progress import silenced
 from cocoshard.dataset.manifest import Format
 from cocoshard.files.listing import list_source
-from cocoshard.pipeline.building import BuildOutcome, BuildSettings, run_build
+from cocoshard.pipeline.building import run_build
 from cocoshard.pipeline.dask_runner import connected
+from cocoshard.pipeline.updating import BuildOutcome, BuildSettings
 
-_FORMATS: dict[str, tuple[Format, ...]] = {
+FORMATS: dict[str, tuple[Format, ...]] = {
     "parquet": ("parquet",),
     "arrow": ("arrow",),
     "both": ("parquet", "arrow"),
@@ -33,7 +36,7 @@ _FORMATS: dict[str, tuple[Format, ...]] = {
 
 @dataclass(frozen=True)
 class BuildResult:
-    """What `build` did.
+    """What `build` or `add` did.
 
     Attributes:
         output: Where the dataset is.
@@ -47,6 +50,11 @@ class BuildResult:
         details: Every problem. Not in `--json`.
         notes: Advice, which fails nothing.
         inputs: For each split, the `annotations`, `image_folders` and `tables` that it is from.
+        version: The number of the dataset's version, which is new only if something changed.
+        changes: How many images were `added`, `removed`, `changed` and `moved` to another split.
+        classes_added: The classes that came; `classes_removed`, `columns_added` and
+            `columns_removed` are alike.
+        summary: All of the changes in a line.
 
     Example:
         >>> cocoshard.build("my-coco", "out").rows
@@ -64,6 +72,13 @@ class BuildResult:
     details: tuple[Problem, ...] = field(repr=False)
     notes: tuple[str, ...] = ()
     inputs: dict[str, dict[str, tuple[str, ...]]] = field(default_factory=dict, repr=False)
+    version: int = 0
+    changes: dict[str, int] = field(default_factory=dict)
+    classes_added: tuple[str, ...] = ()
+    classes_removed: tuple[str, ...] = ()
+    columns_added: tuple[str, ...] = ()
+    columns_removed: tuple[str, ...] = ()
+    summary: str = ""
 
 
 @takes_options
@@ -75,6 +90,7 @@ def build(
     max_shard_size: int | str | None = None,
     workers: int | None = None,
     scheduler: Any = None,
+    keep: int | None = None,
     allow_loss: bool = False,
     strict: bool = False,
     storage_options: StorageOptions = None,
@@ -90,6 +106,7 @@ def build(
         max_shard_size: Such as "500MB", the default. A rebuild keeps the last one given.
         workers: How many cores to use; all by default.
         scheduler: A Dask scheduler's address or a `Client`, to write the shards on a cluster.
+        keep: How many earlier versions stay restorable: 1, or as last time.
         allow_loss: Go on though over half of a split's images have gone missing.
         strict: Make any problem an error, before anything is published.
         storage_options: Passed to fsspec, for the source and the output.
@@ -101,26 +118,33 @@ def build(
     Example:
         >>> result = cocoshard.build("my-coco", "s3://bucket/new", split_ratios="train=90,test=10")
     """
-    require_choice("format", format, list(_FORMATS))
-    options = SourceOptions.parse(keywords)
-    splitting = SplitOptions.parse(keywords)
-    limit = None if max_shard_size is None else parse_size(max_shard_size)
+    require_choice("format", format, list(FORMATS))
+    listing = partial(list_source, source, SourceOptions.parse(keywords), storage_options)
+    settings = parse_settings(format, max_shard_size, workers, keep, keywords)
     with silenced(quiet), connected(scheduler) as cluster:
-        settings = BuildSettings(
-            _FORMATS[format],
-            worker_count(workers),
-            limit,
-            splitting,
-            strict,
-            cluster,
-            quiet,
-            allow_loss,
+        settings = replace(
+            settings, strict=strict, cluster=cluster, quiet=quiet, allow_loss=allow_loss
         )
-        listing = partial(list_source, source, options, storage_options)
-        return _result(run_build(listing, output, storage_options, settings))
+        return result_of(run_build(listing, output, storage_options, settings))
 
 
-def _result(outcome: BuildOutcome) -> BuildResult:
+def parse_settings(
+    format: str | None,
+    max_shard_size: int | str | None,
+    workers: int | None,
+    keep: int | None,
+    keywords: SplitKeywords,
+) -> BuildSettings:
+    if keep is not None and (type(keep) is not int or keep < 0):
+        raise UsageError(f"keep must be a whole number from 0 up; got {keep!r}.")
+    limit = None if max_shard_size is None else parse_size(max_shard_size)
+    formats = FORMATS[format] if format else ()
+    return BuildSettings(
+        formats, worker_count(workers), limit, SplitOptions.parse(keywords), keep=keep
+    )
+
+
+def result_of(outcome: BuildOutcome) -> BuildResult:
     url, manifest = outcome.url, outcome.manifest
     shards = [shard for shard in manifest.shards if shard.rows]
     return BuildResult(
@@ -142,4 +166,6 @@ def _result(outcome: BuildOutcome) -> BuildResult:
             }
             for found in manifest.origin.inputs
         },
+        version=manifest.generation,
+        **outcome.changes.fields(),
     )

@@ -1,11 +1,13 @@
 """`cocoshard push`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
+from cocoshard.base.text import listed
 from cocoshard.dataset.opening import open_dataset
-from cocoshard.hub.push_plan import is_shard
+from cocoshard.hub.push_plan import PushPlan, is_shard
 from cocoshard.hub.pushing import create_repo, find_repo, push_dataset, require_pushable
 from cocoshard.storage.hub_address import destination, token_in
 from cocoshard.storage.hub_repo import Repo
@@ -26,6 +28,7 @@ class PushResult:
         shards_reused: Shards that the repo had already.
         shards_removed: Shards of earlier pushes that this one deleted.
         foreign_shards: Others' Parquet files in `data/`. They stay, and a glob finds them too.
+        notes: Advice, which fails nothing.
 
     Example:
         >>> cocoshard.push("out", "my-org/my-coco").shards_uploaded
@@ -42,6 +45,7 @@ class PushResult:
     shards_reused: int
     shards_removed: int
     foreign_shards: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
 
 def push(
@@ -86,4 +90,13 @@ def push(
         shards_reused=sum(map(len, plan.manifest.splits().values())) - uploaded,
         shards_removed=sum(map(is_shard, plan.deletions)),
         foreign_shards=tuple(plan.foreign_shards),
+        notes=tuple(_notes(plan, remote.address.url)),
     )
+
+
+def _notes(plan: PushPlan, url: str) -> Iterator[str]:
+    """A source that was added on the Hub itself may be nowhere else."""
+    names = plan.manifest.origins
+    if plan.previous and (gone := [s.name for s in plan.previous.sources if s.name not in names]):
+        undo = f"`cocoshard restore {url}` undoes" if plan.manifest.keep else "Its history has"
+        yield f"The repo had {listed(gone)}, which this push took away. {undo} that."

@@ -1,12 +1,13 @@
 """`cocoshard verify`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from typing_extensions import Unpack
 
-from cocoshard.base.errors import UsageError
+from cocoshard.base.errors import DatasetError, UsageError
 from cocoshard.base.options import (
     PathLike,
     SourceKeywords,
@@ -15,13 +16,17 @@ from cocoshard.base.options import (
     takes_options,
 )
 from cocoshard.base.progress import progress, silenced
+from cocoshard.base.text import listed
 from cocoshard.dataset.integrity import file_faults
 from cocoshard.dataset.manifest import converted
 from cocoshard.dataset.opening import Dataset, open_dataset
+from cocoshard.dataset.sources import source_views
 from cocoshard.exporting.census import Census
 from cocoshard.exporting.comparison import differences
 from cocoshard.files.listing import Listing, list_source
+from cocoshard.pipeline.adding import source_fingerprint
 from cocoshard.pipeline.prepare import prepare
+from cocoshard.pipeline.source_names import default_name
 
 _SHOWN = 20
 
@@ -87,10 +92,11 @@ def verify(
         found: Iterator[str] = iter(())
         counts, notes = {}, []
         if against is not None:
-            listing = _as_built(list_source(against, options, storage_options), opened)
-            census = Census(opened, listing)
+            listing = list_source(against, options, storage_options)
+            own = _view_of(opened, listing) if opened.manifest.sources else opened
+            census = Census(own, _as_built(listing, own))
             counts, notes = census.counts, listing.notes
-            found = _compared(opened, listing, census, strict, is_damaged=bool(faults))
+            found = _compared(own, listing, census, strict, is_damaged=bool(faults))
         first = [*faults, *islice(found, _SHOWN)]
         count = len(first) + sum(1 for _ in found)
     manifest = opened.manifest
@@ -103,6 +109,31 @@ def verify(
         counts,
         tuple(notes),
     )
+
+
+def _view_of(dataset: Dataset, listing: Listing) -> Dataset:
+    """The source that has this one's name, or else most of its files."""
+    views, name, files = source_views(dataset), default_name(listing.location), listing.tree.files
+    if name in views or len(views) == 1:
+        return views.get(name) or next(iter(views.values()))
+    columns = dataset.row_index.select(["source_name", "path", "image_size"]).to_pydict().values()
+    shared = Counter(
+        owner
+        for owner, path, size in zip(*columns, strict=True)
+        if path in files and files[path].size == size
+    )
+    fingerprint = source_fingerprint(listing)
+    scores = {
+        s.name: (s.fingerprint == fingerprint, s.origin.name == name, shared[s.name])
+        for s in dataset.manifest.sources
+    }
+    best, second = sorted(scores, key=scores.__getitem__, reverse=True)[:2]
+    if scores[best] == scores[second]:
+        raise DatasetError(
+            f"{listing.location} is none of the sources of {dataset.store.url}, which are "
+            f"{listed(views)}. Name one of those, in a folder of that name."
+        )
+    return views[best]
 
 
 def _compared(

@@ -1,6 +1,5 @@
 """`cocoshard write-state`."""
 
-import os
 from dataclasses import dataclass
 
 import msgspec
@@ -9,14 +8,11 @@ from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import PathLike, StorageOptions, worker_count
 from cocoshard.base.progress import progress, silenced
-from cocoshard.dataset import paths
 from cocoshard.dataset.commits import latest_generation
-from cocoshard.dataset.integrity import require_whole
-from cocoshard.dataset.manifest import File, Manifest, Shard
+from cocoshard.dataset.manifest import Manifest, Shard
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.shard_writer import measure, write_batches
+from cocoshard.dataset.shard_copy import stage_in_format
 from cocoshard.dataset.transaction import Transaction, changing
-from cocoshard.storage.faults import explained
 from cocoshard.storage.locations import open_store
 
 
@@ -88,7 +84,7 @@ def _add_arrow(transaction: Transaction, previous: Manifest) -> int:
         present = shard.files.get("arrow")
         if not shard.rows or (present and transaction.is_in_place(present)):
             return shard
-        files = {**shard.files, "arrow": _stage_copy(transaction, dataset, shard)}
+        files = {**shard.files, "arrow": stage_in_format(transaction, dataset, shard, "arrow")}
         advance(shard.rows)
         return msgspec.structs.replace(shard, files=files)
 
@@ -96,25 +92,9 @@ def _add_arrow(transaction: Transaction, previous: Manifest) -> int:
         shards = tuple(map_ahead(with_arrow, previous.shards, min(4, worker_count(None))))
     formats = tuple(dict.fromkeys([*previous.formats, "arrow"]))
     changes = {"generation": transaction.generation, "formats": formats, "shards": shards}
-    transaction.finish(msgspec.structs.replace(previous, **changes))
+    transaction.finish(msgspec.structs.replace(previous, summary="write-state", **changes))
     new = [a.files["arrow"] for a, b in zip(shards, previous.shards, strict=True) if a != b]
     return sum(file.size for file in new)
-
-
-def _stage_copy(transaction: Transaction, dataset: Dataset, shard: Shard) -> File:
-    store, generation = transaction.store, transaction.generation
-    # A copy of a damaged file would get a checksum that vouches for the damage.
-    require_whole(store, shard.files[dataset.manifest.main_format])
-    path = paths.shard_path("arrow", shard.split, shard.label, generation, shard.digest)
-    with store.workspace(paths.staging_folder(generation)) as folder:
-        local = os.path.join(folder, "arrow")
-        with explained("write", store.locate(path)):
-            write_batches("arrow", local, dataset.schema(), dataset.batches(shard))
-            with open(local, "rb") as copy:
-                file = File(path, *measure(copy))
-        transaction.note_staged([paths.staged_path(generation, file)])
-        store.put(local, paths.staged_path(generation, file))
-    return file
 
 
 def _require_no_source(dataset: Dataset) -> None:

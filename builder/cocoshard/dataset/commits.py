@@ -15,8 +15,11 @@ def latest_generation(store: Store) -> int:
 
 
 def read_latest(store: Store) -> Manifest | None:
-    if not (generation := latest_generation(store)):
-        return None
+    generation = latest_generation(store)
+    return read_commit(store, generation) if generation else None
+
+
+def read_commit(store: Store, generation: int) -> Manifest:
     path = paths.commit_path(generation)
     return decode_manifest(store.read(path), store.locate(path))
 
@@ -29,5 +32,5 @@ def commit(store: Store, manifest: Manifest) -> None:
 def conflict(store: Store) -> ConflictError:
     return ConflictError(
         f"Conflict: another build committed to {store.url} while this one ran, so this one "
-        "published nothing. Run the command again to build on top of it."
+        "published nothing. Run the command again to go on from that commit."
     )

@@ -13,6 +13,7 @@ from cocoshard.dataset.manifest import File
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.publish import present_files
 from cocoshard.dataset.state import state_files
+from cocoshard.dataset.versions import VersionStore
 from cocoshard.storage.store import Store
 
 _BLOCK_BYTES = 16 << 20
@@ -27,6 +28,8 @@ def file_faults(dataset: Dataset) -> Iterator[str]:
             advance(file.size)
             if fault:
                 yield f"{file.path} {fault}"
+    if isinstance(store, VersionStore):  # The other files are the latest version's.
+        return
     for path in present_files(store, manifest):
         if paths.marker_generation(path) is not None or path in manifest.retired:
             yield f"{path} is left from a build that did not finish; run it again"

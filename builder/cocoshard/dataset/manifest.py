@@ -9,11 +9,13 @@ import msgspec
 import xxhash
 
 from cocoshard.base.errors import DatasetError
+from cocoshard.base.text import flag
+from cocoshard.base.values import digest
 from cocoshard.dataset.features import class_names_of
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Format = Literal["parquet", "arrow"]
 
 
@@ -27,11 +29,11 @@ class File(msgspec.Struct, frozen=True):
         _require_inside(self.path)
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     split: str
     # Orders the split's shards, and their files' names.
     label: str
-    # The shard holds the ids from this one up to the next shard's.
+    # Until a source is added, the shard holds the ids from this one up to the next shard's.
     first_id: int | str
     # Of all that went into the shard, known without reading an image.
     key: str
@@ -44,11 +46,16 @@ class Shard(msgspec.Struct, frozen=True):
     classes: dict[int, int]
     # Empty if every row was left out.
     files: dict[Format, File]
+    # In a dataset of several sources, a key of what each one gave the shard.
+    source_keys: dict[str, str] = {}
 
 
 class StoredPath(msgspec.Struct, frozen=True):
     split: str | None
     path: str
+
+    def __str__(self) -> str:
+        return f"{self.split}={self.path}" if self.split else self.path
 
 
 class StoredSourceOptions(msgspec.Struct, frozen=True):
@@ -63,6 +70,16 @@ class StoredSourceOptions(msgspec.Struct, frozen=True):
     bbox_format: str | None = None
     metadata_encoding: str | None = None
     source_format: str | None = None
+
+    def flags(self) -> dict[str, list[str]]:
+        """As they are typed, by the name of each option that was given."""
+        found, defaults = {}, StoredSourceOptions()
+        for name, value in msgspec.structs.asdict(self).items():
+            if value != getattr(defaults, name):
+                spelled = f"--{name.replace('_', '-')}"
+                values = value if type(value) is tuple else [value]
+                found[name] = [spelled if v is True else flag(spelled, str(v)) for v in values]
+        return found
 
 
 class StoredSplitOptions(msgspec.Struct, frozen=True):
@@ -109,9 +126,38 @@ class Origin(msgspec.Struct, frozen=True):
     # So that a rebuild with nothing to do says what the last one did.
     inputs: tuple[Input, ...] = ()
     notes: tuple[str, ...] = ()
+    # What the source is called if `add` is given no name for it.
+    name: str = ""
+    # The table's columns that have no value, and so no say in a type.
+    blank_columns: tuple[str, ...] = ()
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class AddedSource(msgspec.Struct, frozen=True):
+    name: str
+    # As a manifest's are, for this source alone. The features have no class names.
+    fingerprint: str
+    features: dict[str, Any]
+    origin: Origin
+
+
+class NextIds(msgspec.Struct, frozen=True):
+    """No image or object has ever had these ids, or the billions after them."""
+
+    image: int = 1
+    object: int = 1
+
+
+class Version(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An earlier commit that can still be read."""
+
+    number: int
+    # Equal for two commits that have the same rows.
+    content: str
+    # On the Hub, the commit of the repo that has its files.
+    commit: str | None = None
+
+
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     generation: int
     # Of the source's listing and the options, to see at once that nothing changed.
     fingerprint: str
@@ -119,16 +165,47 @@ class Manifest(msgspec.Struct, frozen=True):
     max_shard_size: int
     splitting: StoredSplitOptions
     features: dict[str, Any]
+    # With several sources, it is all of them as one, each in the folder of its name.
     origin: Origin
     shards: tuple[Shard, ...]
     # "tables", "problems", "rows", and where there are any, "groups" and "contact-sheet".
     attachments: dict[str, File]
-    # Files of earlier commits that publishing this one deletes.
+    # Files of earlier commits that publishing this one takes away.
     retired: tuple[str, ...] = ()
+    # What the commit did, in words.
+    summary: str = ""
+    keep: int = 1
+    # The newest first, and those of their files that this commit does not have.
+    versions: tuple[Version, ...] = ()
+    kept: tuple[str, ...] = ()
+    # Only after `add`: in the order in which they were first added.
+    sources: tuple[AddedSource, ...] = ()
+    next_ids: NextIds | None = None
+    # Columns whose whole numbers are too large to stand among fractions.
+    text_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for path in self.retired:
+        for path in (*self.retired, *self.kept):
             _require_inside(path)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that says it all, so that earlier releases open what they can."""
+        return 2 if self.sources else 1
+
+    @property
+    def content(self) -> str:
+        return digest([(shard.split, shard.digest) for shard in self.shards if shard.rows])
+
+    @property
+    def origins(self) -> dict[str | None, Origin]:
+        """By the source's name, which is None until one is added."""
+        return {source.name: source.origin for source in self.sources} or {None: self.origin}
+
+    def says_the_same(self, other: "Manifest") -> bool:
+        """Apart from its place in the dataset's history."""
+        own = ("generation", "fingerprint", "retired", "summary", "versions", "kept")
+        return self == msgspec.structs.replace(other, **{n: getattr(self, n) for n in own})
 
     @property
     def class_names(self) -> list[str]:
@@ -173,7 +250,7 @@ def checksum(data: bytes) -> str:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = msgspec.to_builtins(manifest, str_keys=True)
-    whole = {"format_version": FORMAT_VERSION, "checksum": _body_checksum(body), **body}
+    whole = {"format_version": manifest.format_version, "checksum": _body_checksum(body), **body}
     return json.dumps(whole, separators=(",", ":")).encode()
 
 

@@ -1,5 +1,8 @@
 """A built dataset, and opening one wherever it is."""
 
+import dataclasses
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
@@ -15,13 +19,13 @@ from cocoshard.base.split_names import split_name
 from cocoshard.base.text import listed
 from cocoshard.base.values import dumps, loads
 from cocoshard.dataset import paths
-from cocoshard.dataset.commits import read_latest
+from cocoshard.dataset.commits import latest_generation, read_commit, read_latest
 from cocoshard.dataset.features import schema_of
 from cocoshard.dataset.manifest import File, Manifest, Shard, checksum
-from cocoshard.dataset.row_index import SCHEMA, RowIndexer, decode_index
+from cocoshard.dataset.row_index import SCHEMA, Indexing, RowIndexer, decode_index
 from cocoshard.dataset.shard_reader import ShardReader
+from cocoshard.dataset.versions import VersionStore, find_version
 from cocoshard.files.listing import is_single_file
-from cocoshard.schema.extra import home_split
 from cocoshard.schema.restore import Restorer
 from cocoshard.storage.hub_address import find_address, token_in
 from cocoshard.storage.locations import open_store
@@ -66,6 +70,10 @@ class Dataset:
     def tables(self) -> Any:
         return loads(self.attachment("tables"))
 
+    def contact_sheet(self) -> bytes | None:
+        has_one = "contact-sheet" in self.manifest.attachments
+        return self.attachment("contact-sheet") if has_one else None
+
     def problems(self) -> list[StoredProblem]:
         lines = map(loads, self.attachment("problems").splitlines())
         return [
@@ -77,7 +85,8 @@ class Dataset:
         """None if it is lost, or if the dataset is from before there was one."""
         with suppress(DatasetError, MissingFileError):
             if "rows" in self.manifest.attachments:
-                return decode_index(self.attachment("rows"))
+                index = decode_index(self.attachment("rows"))
+                return index if index.schema.names == SCHEMA.names else None
         return None
 
     @cached_property
@@ -85,16 +94,37 @@ class Dataset:
         """Without a stored one, it is made from the shards that can be read."""
         if (stored := self.stored_index()) is not None:
             return stored
-        tables, names = [SCHEMA.empty_table()], self.manifest.class_names
-        source_splits = [file.split for file in self.manifest.origin.files]
+        tables, indexing = [SCHEMA.empty_table()], self.indexing()
         for split, shards in self.manifest.splits().items():
             for shard in shards:
-                indexer = RowIndexer(split, shard.label, home_split(split, source_splits), names)
+                indexer = RowIndexer(split, shard.label, indexing)
                 with suppress(DatasetError, MissingFileError):
                     for batch in self.batches(shard):
                         indexer.add(batch)
                 tables.append(indexer.table())
         return pa.concat_tables(tables)
+
+    def indexing(self) -> Indexing:
+        return Indexing.of(self.manifest.class_names, self.manifest.origins)
+
+    def groups(self) -> dict[str, str]:
+        with suppress(DatasetError, MissingFileError, KeyError):  # The rows show where they are.
+            return dict(loads(self.attachment("groups")))
+        return {}
+
+    def at(self, number: int | None) -> "Dataset":
+        """A version: with no number, the one before this."""
+        store, manifest = self.store, self.manifest
+        if number == manifest.generation:
+            return self
+        version = find_version(store.url, manifest, number)
+        if version.commit:
+            store = _hub_at(store, version.commit)
+        earlier = read_commit(store, version.number)
+        # Its own earlier ones are there only if this commit keeps them too.
+        versions = tuple(v for v in manifest.versions if v.number < version.number)
+        files = store if version.commit else VersionStore(store, earlier)
+        return Dataset(files, replace(earlier, versions=versions))
 
     def restorer(self) -> Restorer:
         origin = self.manifest.origin
@@ -105,24 +135,67 @@ class Dataset:
 
 
 def encode_problems(problems: Sequence[StoredProblem]) -> bytes:
-    lines = ({**vars(problem), **({"shard": key} if key else {})} for problem, key in problems)
+    # Without these two where they are empty, so that format version 1 stays as it is.
+    lines = (
+        {
+            k: v
+            for k, v in (vars(problem) | {"shard": key}).items()
+            if v or k not in ("source", "shard")
+        }
+        for problem, key in problems
+    )
     return "".join(f"{dumps(line)}\n" for line in lines).encode()
 
 
 def open_dataset(location: PathLike, storage_options: StorageOptions) -> Dataset:
+    if dataset := _named_version(location, storage_options):
+        return dataset
     store = dataset_store(location, storage_options)
     if (dataset := dataset_in(store)) is None:
-        raise DatasetError(
-            f"{store.url} is not a dataset that cocoshard built: it has no {paths.COMMITS}. "
-            "Check the path, and copy hidden folders too when you move a dataset."
-        )
+        raise no_dataset_error(store)
     return dataset
+
+
+def no_dataset_error(store: Store) -> DatasetError:
+    return DatasetError(
+        f"{store.url} is not a dataset that cocoshard built: it has no {paths.COMMITS}. "
+        "Check the path, and copy hidden folders too when you move a dataset."
+    )
+
+
+def split_version(
+    location: PathLike, storage_options: StorageOptions
+) -> tuple[PathLike, int | None]:
+    """`DATASET@N` as its two parts. A folder may itself be named so, and then it is meant."""
+    found = re.fullmatch(r"(.+)@([0-9]{1,8})/?", os.fspath(location), re.DOTALL)
+    if not found or is_single_file(found[1]):
+        return location, None
+    if not find_address(location):
+        if any(open_store(location, storage_options).walk()):
+            return location, None
+        if not latest_generation(open_store(found[1], storage_options)):
+            return location, None
+    return found[1], int(found[2])
+
+
+def _named_version(location: PathLike, storage_options: StorageOptions) -> Dataset | None:
+    place, number = split_version(location, storage_options)
+    if number is None or (dataset := dataset_in(dataset_store(place, storage_options))) is None:
+        return None
+    # On the Hub a number may also be a tag.
+    numbers = [dataset.manifest.generation, *(v.number for v in dataset.manifest.versions)]
+    if number not in numbers and find_address(location):
+        with suppress(MissingFileError):
+            return dataset_in(dataset_store(location, storage_options))
+    return dataset.at(number)
 
 
 def find_dataset(location: PathLike, storage_options: StorageOptions) -> Dataset | None:
     """None for what may be a source instead."""
     if is_single_file(location):
         return None
+    if dataset := _named_version(location, storage_options):
+        return dataset
     if (address := find_address(location)) and address.is_guess:  # No source is named so.
         return open_dataset(location, storage_options)
     return dataset_in(dataset_store(location, storage_options))
@@ -141,3 +214,15 @@ def dataset_store(location: PathLike, storage_options: StorageOptions) -> Store:
     from cocoshard.storage.hub_repo import HubSnapshot, Repo
 
     return HubSnapshot(Repo(address, token_in(storage_options)))
+
+
+def _hub_at(store: Store, commit: str) -> Store:
+    from cocoshard.storage.hub_repo import HubSnapshot, Repo
+
+    if not isinstance(store, HubSnapshot):
+        raise DatasetError(
+            f"{store.url} is a copy of a repo on the Hub, which has its earlier versions. "
+            "Name that."
+        )
+    address = dataclasses.replace(store.repo.address, revision=commit)
+    return HubSnapshot(Repo(address, store.repo.token))

@@ -13,6 +13,7 @@ DATA = "data"
 PRIVATE = ".cocoshard"
 COMMITS = f"{PRIVATE}/manifests"
 STAGING = f"{PRIVATE}/staging"
+KEPT = f"{PRIVATE}/kept-"
 
 _MARKER = re.compile(r"[^/]+/[^/]+-0-unfinished-(\d+)\.(parquet|arrow)")
 
@@ -56,6 +57,11 @@ def staging_folder(generation: int) -> str:
 def staged_path(generation: int, file: File) -> str:
     """Without the file's ending, so that no glob finds it."""
     return f"{staging_folder(generation)}/{re.sub(r'[./]', '_', file.path)}-{file.checksum[:12]}"
+
+
+def kept_path(path: str) -> str:
+    """Where an earlier version's file lies. No glob finds it there."""
+    return KEPT + re.sub(r"[./]", "_", path.removeprefix(f"{PRIVATE}/"))
 
 
 def _start(form: Format, split: str) -> str:

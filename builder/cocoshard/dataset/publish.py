@@ -6,6 +6,7 @@ data or an error. `docs/reliability.md` gives the argument.
 
 import posixpath
 from collections.abc import Iterable
+from contextlib import suppress
 
 from cocoshard.base.concurrency import for_each, map_ahead
 from cocoshard.base.errors import CocoshardError, DatasetError, MissingFileError
@@ -21,7 +22,7 @@ from cocoshard.storage.store import Store
 
 _MARKER_TEXT = (
     b"This is not data. cocoshard is replacing the files in this folder, or was stopped while it "
-    b"did,\nand this file keeps readers from mixing old and new. Run the build again to finish.\n"
+    b"did,\nand this file keeps readers from mixing old and new. Run the command again to finish.\n"
 )
 
 
@@ -61,7 +62,7 @@ def _reconcile(store: Store, manifest: Manifest) -> None:
     if lost := [f.path for f in arriving if paths.staged_path(generation, f) not in staged]:
         raise IncompleteError(
             f"{store.url} has lost or cut-off files: {listed(lost, 3)}. "
-            "Build it again to restore them."
+            "Build it again, or go back to a whole version with `cocoshard restore`."
         )
     retired = [path for path in manifest.retired if path in present]
     markers = [p for p in present if (paths.marker_generation(p) or generation + 1) <= generation]
@@ -70,7 +71,9 @@ def _reconcile(store: Store, manifest: Manifest) -> None:
         for _ in map_ahead(lambda file: _move_in(store, generation, file), arriving, store.threads):
             advance(1)
     _switch_readers(store, manifest, present)
-    for_each(store.delete, retired, store.threads)
+    kept = set(manifest.kept)
+    for_each(lambda path: _retire(store, path, path in kept), retired, store.threads)
+    _drop_old_versions(store, manifest, present)
     for folder in (
         sorted({"", *map(posixpath.dirname, filter(is_partial, present))}) if markers else ()
     ):
@@ -96,6 +99,22 @@ def _move_in(store: Store, generation: int, file: File) -> None:
     except MissingFileError:
         if (stat := store.stat(file.path)) is None or stat.size != file.size:
             raise  # Otherwise another process moved it.
+
+
+def _retire(store: Store, path: str, is_kept: bool) -> None:
+    if not is_kept:
+        store.delete(path)
+        return
+    with suppress(MissingFileError):  # Another process moved it.
+        store.move(path, paths.kept_path(path))
+
+
+def _drop_old_versions(store: Store, manifest: Manifest, present: Iterable[str]) -> None:
+    """If this is the latest commit even now, `present` has nothing that a later one kept."""
+    needed = set(map(paths.kept_path, manifest.kept))
+    old = [path for path in present if path.startswith(paths.KEPT) and path not in needed]
+    if old and latest_generation(store) <= manifest.generation:
+        for_each(store.delete, old, store.threads)
 
 
 def _switch_readers(store: Store, manifest: Manifest, present: dict[str, int]) -> None:

@@ -20,6 +20,7 @@ from cocoshard.dataset.publish import (
     publish,
 )
 from cocoshard.dataset.state import state_files
+from cocoshard.dataset.versions import with_history
 from cocoshard.storage.store import Store
 
 
@@ -91,13 +92,14 @@ class Transaction:
         if (
             previous
             and all(map(self.is_in_place, manifest.files()))
-            and _is_same(previous, manifest)
+            and previous.says_the_same(manifest)
         ):
             self.clear_dead_run()
             return previous
         former = [*(file.path for file in previous.files()), *previous.retired] if previous else []
         retired = (self.present.keys() & former) - {file.path for file in manifest.files()}
         manifest = msgspec.structs.replace(manifest, retired=tuple(sorted(retired)))
+        manifest = with_history(self.store, previous, manifest)
         self.staged = self.store.sizes(paths.staging_folder(self.generation))
         if not all(map(self.is_at_hand, manifest.files())):
             raise DatasetError(
@@ -140,11 +142,6 @@ class Transaction:
         with suppress(StorageError):
             return not self._is_committed and latest_generation(self.store) >= self.generation
         return False
-
-
-def _is_same(previous: Manifest, manifest: Manifest) -> bool:
-    own = {name: getattr(previous, name) for name in ("generation", "fingerprint", "retired")}
-    return previous == msgspec.structs.replace(manifest, **own)
 
 
 @contextmanager

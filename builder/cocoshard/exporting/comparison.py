@@ -4,9 +4,11 @@ The source's records are parsed as plain JSON, so a fault in the way to the colu
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any
+
+import xxhash
 
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
 from cocoshard.base.process import gc_paused
@@ -14,6 +16,7 @@ from cocoshard.base.progress import Advance
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text, same
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.sources import SourceView
 from cocoshard.exporting.census import Census
 from cocoshard.files.tree import read_entries
 from cocoshard.formats.coco.json_text import Records
@@ -110,6 +113,10 @@ def _image_differences(
                 del pairs  # Or the collector would go through them all.
             yield from found
             advance(batch.num_rows)
+    if isinstance(dataset, SourceView):
+        excuses += (covered := list(_covered(dataset, source, unseen)))
+        for excuse in covered:
+            del unseen[excuse.split, excuse.id]
     # Each of these has a file now. That excuses it only if the file is still no image.
     reasons = {(p.split, p.id): p for p in reported if p.code in LEAVES_IMAGE_OUT}
     contents = read_entries([rows.image_files[n] for key, n in unseen.items() if key in reasons])
@@ -119,6 +126,20 @@ def _image_differences(
         else:
             since = f"; it was left out as {reason.code}, which no longer holds" if reason else ""
             yield f"image {image_id} of {split} is in the source, but not in the dataset{since}"
+
+
+def _covered(
+    view: SourceView, source: Source, unseen: Mapping[tuple[str | None, str], int]
+) -> Iterator[Problem]:
+    """An excuse for each image whose row belongs to a source that came later."""
+    names, index = [s.name for s in view.whole.manifest.sources], view.whole.row_index
+    later = set(names[names.index(view.name) + 1 :])
+    owners = zip(index["image_hash"].to_pylist(), index["source_name"].to_pylist(), strict=True)
+    taken = {content for content, owner in owners if owner in later}
+    files = [source.rows.image_files[row] for row in unseen.values()] if taken else []
+    for (split, image_id), data in zip(unseen, read_entries(files), strict=False):
+        if xxhash.xxh3_128_digest(data) in taken:
+            yield Problem(Code.UNLISTED_IMAGE, "", image_id, "a later source has it", split)
 
 
 def _row_differences(

@@ -1,10 +1,11 @@
 """An export: the rows that `--split` and `--where` choose, through a layout's writer."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.sources import SourceView, covered_rows, source_views
 from cocoshard.exporting.destination import Destination
 from cocoshard.formats.coco.writers import SourceWriter
 from cocoshard.formats.protocols import Writer
@@ -97,20 +99,19 @@ def write_export(
     clear_partial_files(store)
     try:
         with explained("write in", store.url), store.workspace("") as folder:
-            to_image, writer = _open_layout(chosen, layout, folder)
-            has_table = bool(dataset.manifest.origin.table_key)
-            destination.require_free([*writer.paths(), *[TABLE] * has_table])
+            parts = list(_open_parts(chosen, layout, folder, note))
+            destination.require_free(path for part in parts for path in part.paths())
             rows: Counter[str] = Counter()
             for split, batch in _batches(chosen):
                 with gc_paused():
-                    files = [f for row in rows_of(batch) for f in writer.add(to_image(row, split))]
+                    files = [file for part in parts for file in part.add(batch, split)]
                 rows += {split: batch.num_rows}
                 (destination.write_all if with_images else destination.keep_all)(files)
             if not rows:
                 raise DatasetError(
                     f"No row of {dataset.store.url} has the values that --where names."
                 )
-            destination.put_all(writer.finish())
+            destination.put_all(dict(file for part in parts for file in part.finish()))
             destination.remove_earlier(
                 digest([layout, chosen.subject()]), chosen.is_one_split, note
             )
@@ -121,14 +122,42 @@ def write_export(
     return dict(rows)
 
 
-def _open_layout(
-    chosen: ChosenRows, layout: str, folder: str
-) -> tuple[Callable[[Record, str], Any], Writer[Any]]:
+class _Part(NamedTuple):
+    """One writer, and the folder of the export that it fills."""
+
+    dataset: Dataset
+    to_image: Callable[[Record, str], Any]
+    writer: Writer[Any]
+    folder: str = ""
+
+    def paths(self) -> list[str]:
+        has_table = bool(self.dataset.manifest.origin.table_key)
+        return [self.folder + path for path in [*self.writer.paths(), *[TABLE] * has_table]]
+
+    def add(self, batch: pa.RecordBatch, split: str) -> Iterator[tuple[str, bytes]]:
+        own = self.dataset.own_rows(batch) if isinstance(self.dataset, SourceView) else batch
+        for row in rows_of(own):
+            for path, data in self.writer.add(self.to_image(row, split)):
+                yield self.folder + path, data
+
+    def finish(self) -> Iterator[tuple[str, str]]:
+        return ((self.folder + path, local) for path, local in self.writer.finish().items())
+
+
+def _open_parts(chosen: ChosenRows, layout: str, workspace: str, note: Note) -> Iterator[_Part]:
     dataset = chosen.dataset
-    if layout == "source":
-        return dataset.restorer().restore, SourceWriter(dataset, folder, chosen.is_whole)
-    normaliser = normaliser_for(layout, dataset, chosen.splits)
-    return normaliser.normalise, WRITERS[layout].writer(normaliser, folder)
+    if layout != "source":
+        normaliser = normaliser_for(layout, dataset, chosen.splits)
+        yield _Part(dataset, normaliser.normalise, WRITERS[layout].writer(normaliser, workspace))
+        return
+    views: dict[str, Dataset] = {f"{name}/": view for name, view in source_views(dataset).items()}
+    for number, (folder, own) in enumerate((views or {"": dataset}).items()):
+        os.mkdir(local := os.path.join(workspace, str(number)))
+        writer = SourceWriter(own, local, chosen.is_whole)
+        yield _Part(own, own.restorer().restore, writer, folder)
+    if covered := covered_rows(dataset):
+        counts = listed(f"{count:,} of {name}" for name, count in covered.items())
+        note(f"Images that a later source has too are only in that one's folder: {counts}.")
 
 
 def _batches(chosen: ChosenRows) -> Iterator[tuple[str, pa.RecordBatch]]:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.values import Record, is_int_text, without
+from cocoshard.base.values import Record, dumps, id_text, is_int_text, same, without
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.metadata.table_writer import table_row
 from cocoshard.schema import keypoints
 from cocoshard.schema.boxes import rotation_in, without_declaration
+from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra, rle_size
 from cocoshard.schema.images import implied_record
 from cocoshard.schema.labels import declared_categories, name_of
@@ -49,6 +50,7 @@ class Normaliser:
     ) -> None:
         self.dataset, self.splits = dataset, list(splits)
         self.categories = _category_table(dataset, keeps_category_ids)
+        self.licenses, self._license_ids = _license_table(dataset)
         self._origin = dataset.manifest.origin
         self._numberings = {split: _numberings(dataset, shards) for split, shards in splits.items()}
         self._names = _SafeNames()
@@ -68,10 +70,14 @@ class Normaliser:
             _annotation(cell, row) | {"id": object_number(cell["id"]), "image_id": image_id}
             for cell in each_object(row["objects"])
         ]
+        record = implied_record(row, self._origin.image_keys) | {"id": image_id, "file_name": name}
+        if self._license_ids is not None and "license" in record:
+            own = (row[SOURCE_NAME], id_text(record.pop("license")))
+            record |= {"license": self._license_ids[own]} if own in self._license_ids else {}
         mask = row.get("panoptic_mask")
         return NormalisedImage(
             split,
-            implied_record(row, self._origin.image_keys) | {"id": image_id, "file_name": name},
+            record,
             row["image"]["bytes"],
             objects,
             row.get("captions"),
@@ -148,6 +154,24 @@ class _SafeNames:
             unique = f"{stem}-{self._uses[stem.casefold()]}"
         self._uses[unique.casefold()] = 1
         return unique + (ending if re.fullmatch(r"\.\w{1,8}", ending) and ending != ".json" else "")
+
+
+def _license_table(dataset: Dataset) -> tuple[list[Any], dict[tuple[str, str], int] | None]:
+    """Where sources give one id to different licences: new ids, by source and old id."""
+    lists = [
+        (path.partition("/")[0], tables["licenses"])
+        for path, tables in dataset.tables().items()
+        if type(tables.get("licenses")) is list
+    ]
+    if not dataset.manifest.sources or all(same(own, lists[0][1]) for _, own in lists):
+        return lists[0][1] if lists else [], None
+    merged: dict[str, Record] = {}
+    ids = {}
+    for source, entry in ((s, e) for s, own in lists for e in own if type(e) is dict):
+        key = dumps(without(entry, ["id"]), sort_keys=True)
+        merged.setdefault(key, entry | {"id": len(merged) + 1})
+        ids[source, id_text(entry.get("id"))] = merged[key]["id"]
+    return list(merged.values()), ids
 
 
 def _category_table(dataset: Dataset, keep_ids: bool) -> list[Record]:

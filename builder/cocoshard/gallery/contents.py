@@ -1,17 +1,17 @@
 """What a preview shows: a few of a dataset's row groups, or a sample of a source's rows."""
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.progress import progress
-from cocoshard.base.values import id_text, is_int_text
+from cocoshard.base.values import id_text
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.shard_reader import ShardReader
@@ -31,6 +31,7 @@ from cocoshard.gallery.sampling import (
 from cocoshard.join.source import no_rows_error
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.schema.arrays import indices, rows_of
+from cocoshard.schema.columns import SOURCE_NAME
 
 # A row group is some 24 MB, so fetching one is worth several pictures.
 _PICTURES_PER_GROUP = 15
@@ -49,7 +50,7 @@ class _Group(NamedTuple):
 def of_dataset(dataset: Dataset, limit: int) -> Contents:
     manifest, problems = dataset.manifest, [problem for problem, _ in dataset.problems()]
     doubtful = problems_by_image(problems)
-    scan = Scan([file.split for file in manifest.origin.files])
+    scan = Scan(dataset.indexing().source_splits)
     reader = _Reader(dataset, scan)
     columns = [name for name in COLUMNS if name in manifest.features]
     groups = reader.pick(doubtful, limit)
@@ -82,7 +83,7 @@ def _classes(shards: Sequence[Shard]) -> Counter[int]:
 class _Reader:
     def __init__(self, dataset: Dataset, scan: Scan) -> None:
         self._dataset, self._scan, self._splits = dataset, scan, dataset.splits()
-        self._groups, self._ids = cache(self._open), cache(self._read_ids)
+        self._groups = cache(self._open)
 
     def read(self, group: _Group, columns: Sequence[str] | None = None) -> pa.Table:
         return self._groups(group.split, group.shard).group(group.number, columns)
@@ -93,7 +94,7 @@ class _Reader:
         picked: set[_Group] = set()
         for key in islice(doubtful, -(-limit // 2)):
             if len(picked) < -(-budget // 2):
-                picked.update(islice(self._holding(key), 1))
+                picked.update(self._holding(key))
         rows = sum(map(self._size, picked))
         for turn, group in enumerate(in_turns(map(self._all_over, self._splits))):
             if len(picked) >= budget and rows >= limit and turn >= min(len(self._splits), limit):
@@ -130,31 +131,30 @@ class _Reader:
                 else:
                     yield group
 
-    def _read_ids(self, group: _Group) -> dict[ImageKey, Any]:
-        table = self.read(group, ["image_id", "extra"])
-        pairs = zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), strict=True)
-        return {self._scan.key_of(group.split, own, extra): own for own, extra in pairs}
-
     def _holding(self, key: ImageKey) -> Iterator[_Group]:
-        """A problem names the source's split, and the row may have been assigned to any."""
-        for split in sorted(self._splits, key=lambda name: name != key[0]):
-            first_ids: list[Any] = [shard.first_id for shard in self._splits[split]]
-            is_number = type(first_ids[0]) is int
-            if is_number and not is_int_text(key[1]):
-                return
-            image_id = int(key[1]) if is_number else key[1]
-            shard = max(0, bisect_right(first_ids, image_id) - 1)
-            groups = [
-                _Group(split, shard, n) for n in range(len(self._groups(split, shard).group_sizes))
-            ]
-            after = bisect_right(groups, image_id, key=lambda g: min(self._ids(g).values()))
-            if after and key in self._ids(groups[after - 1]):
-                yield groups[after - 1]
+        if (index := self._index) is None:
+            return
+        own_ids = pc.coalesce(index["source_image_id"], index["image_id"])
+        found = pc.and_(pc.equal(own_ids, key[1]), pc.equal(index["source_split"], key[0]))
+        found = pc.and_(found, pc.equal(index[SOURCE_NAME], key[2])) if key[2] else found
+        if (row := pc.index(found, True).as_py()) < 0:
+            return
+        for split, shards in self._splits.items():
+            for number, shard in enumerate(shards):
+                if 0 <= row < shard.rows:
+                    ends = np.cumsum(self._groups(split, number).group_sizes)
+                    yield _Group(split, number, int(np.searchsorted(ends, row, side="right")))
+                row -= shard.rows
+
+    @cached_property
+    def _index(self) -> pa.Table | None:
+        """Making one would read every image."""
+        return self._dataset.stored_index()
 
 
 def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
     source = prepared.source
-    problems, scan = list(prepared.problems), Scan(source.splits)
+    problems, scan = list(prepared.problems), Scan(prepared.indexing().source_splits)
     splits = {row: split for split, own in prepared.splits.items() for row in own.tolist()}
     rows = Counter(splits.values())
     picked = list(splits) if whole else _sample(prepared, problems_by_image(problems), limit)
@@ -187,7 +187,7 @@ def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
 def _sample(prepared: Prepared, doubtful: Iterable[ImageKey], limit: int) -> list[int]:
     """Rows known to be doubtful, then others from all over each split, as the budget allows."""
     rows = prepared.source.rows
-    keys = zip(rows.source_splits, map(id_text, rows.ids), strict=True)
+    keys = zip(rows.source_splits, map(id_text, rows.ids), [None] * len(rows), strict=True)
     positions: dict[ImageKey, int] = {key: position for position, key in enumerate(keys)}
     flagged = [positions[key] for key in doubtful if key in positions][: -(-limit // 2)]
     splits = [own.tolist() for own in prepared.splits.values()]

@@ -105,7 +105,7 @@ def _weight(shown: Shown) -> int:
 def _picture(contents: Contents, doubtful: dict[ImageKey, list[Problem]], shown: Shown) -> Record:
     split, row = shown
     scene = scene_of(row, contents.legend, _LIMITS)
-    problems = doubtful.get(contents.scan.key_of(split, row["image_id"], row["extra"]), [])
+    problems = doubtful.get(contents.scan.key_of(split, row), [])
     notes = [[problem.code, _text(problem.message)] for problem in problems[:_MOST_PROBLEMS]]
     if scene.picture is None:
         notes.append(["not-drawn", "the picture is damaged, or too large to decode here"])

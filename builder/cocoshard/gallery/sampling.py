@@ -13,13 +13,15 @@ from cocoshard.base.problems import LEAVES_IMAGE_OUT, Problem
 from cocoshard.base.values import Record, id_text
 from cocoshard.drawing.scene import Legend
 from cocoshard.schema.arrays import Indices
+from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra
 from cocoshard.schema.objects import counted_objects
 
-# An image as problems name it: its split in the source, and its id as text.
-ImageKey: TypeAlias = tuple[str | None, str]
+# An image as problems name it: its split and its id in its source, and that source's name.
+ImageKey: TypeAlias = tuple[str | None, str, str | None]
 
-COLUMNS = ("image_id", "objects", "segments", "extra")
+COLUMNS = ("image_id", "objects", "segments", SOURCE_NAME, "extra")
+NAMING = ("image_id", SOURCE_NAME, "extra")
 # A box's size is the side of a square of its area. COCO's small ends at 32, and medium at 96.
 SIZE_EDGES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 T = TypeVar("T")
@@ -35,8 +37,8 @@ class Candidate(NamedTuple):
 
 
 class Scan:
-    def __init__(self, source_splits: Sequence[str]) -> None:
-        self._source_splits = list(dict.fromkeys(source_splits))
+    def __init__(self, source_splits: Mapping[str | None, Sequence[str]]) -> None:
+        self._source_splits = source_splits
         self.has_segments = False
         self.candidates: list[Candidate] = []
         # By split: objects by class index, and by class index and size.
@@ -53,13 +55,18 @@ class Scan:
         categories, boxes = counted_objects(table)
         self.classes[split].update(categories.tolist())
         self.sizes[split].update(zip(categories.tolist(), _bins(boxes).tolist(), strict=True))
-        ids, extras = table["image_id"].to_pylist(), table["extra"].to_pylist()
-        for image_id, extra, found, place in zip(ids, extras, labels, places, strict=True):
-            key = self.key_of(split, image_id, extra)
+        for key, found, place in zip(self.keys_of(split, table), labels, places, strict=True):
             self.candidates.append(Candidate(split, key, frozenset(found), group, place))
 
-    def key_of(self, split: str, image_id: Any, extra: str | None) -> ImageKey:
-        return RowExtra.parse(extra).split_in_source(split, self._source_splits), id_text(image_id)
+    def keys_of(self, split: str, table: pa.Table) -> list[ImageKey]:
+        names = [name for name in NAMING if name in table.column_names]
+        return [self.key_of(split, row) for row in table.select(names).to_pylist()]
+
+    def key_of(self, split: str, row: Record) -> ImageKey:
+        source = None if None in self._source_splits else row[SOURCE_NAME]
+        extra = RowExtra.parse(row["extra"])
+        own_id = (extra.ids or {}).get("image", row["image_id"])
+        return extra.split_in_source(split, self._source_splits[source]), id_text(own_id), source
 
 
 def problems_by_image(problems: Sequence[Problem]) -> dict[ImageKey, list[Problem]]:
@@ -67,7 +74,9 @@ def problems_by_image(problems: Sequence[Problem]) -> dict[ImageKey, list[Proble
     by_code = defaultdict(list)
     for problem in problems:
         if problem.image_id is not None and problem.code not in LEAVES_IMAGE_OUT:
-            by_code[problem.code].append(((problem.split, problem.image_id), problem))
+            by_code[problem.code].append(
+                ((problem.split, problem.image_id, problem.source), problem)
+            )
     turns = [pair for group in sorted(by_code.values(), key=len) for pair in enumerate(group)]
     found: dict[ImageKey, list[Problem]] = {}
     for _, (key, problem) in sorted(turns, key=lambda turn: turn[0]):

@@ -1,22 +1,23 @@
-"""Building for a repo, in a temporary folder that stands for the repo's last push."""
+"""Changing a repo, in a temporary folder that stands for the repo's last push."""
 
 from collections.abc import Callable, Iterator
+from typing import IO
 
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.dataset import paths
-from cocoshard.dataset.commits import commit, read_latest
+from cocoshard.dataset.commits import commit, conflict, read_latest
 from cocoshard.dataset.manifest import Manifest
 from cocoshard.dataset.opening import Dataset
 from cocoshard.hub.push_plan import is_shard, parquet_only
 from cocoshard.hub.pushing import create_repo, find_repo, push_dataset
 from cocoshard.storage.hub_address import destination, token_in
-from cocoshard.storage.hub_repo import Repo
+from cocoshard.storage.hub_repo import HubSnapshot, Repo
 from cocoshard.storage.local import LocalStore
-from cocoshard.storage.store import Stat
+from cocoshard.storage.store import Stat, Store
 
 
 class Draft(LocalStore):
-    """Lists the repo's shards without having them: a build keeps a shard without reading it."""
+    """Lists the repo's shards without having them, and reads one there only when it must."""
 
     def __init__(self, path: str, output: PathLike, storage_options: StorageOptions) -> None:
         super().__init__(path)
@@ -37,12 +38,18 @@ class Draft(LocalStore):
         if self._hub:
             self.repo.require_write_access()
         elif may_create:
-            self._hub = create_repo(self.repo, public=False)
+            self._hub = self._new_repo()
+
+    def _new_repo(self) -> HubSnapshot:
+        hub = create_repo(self.repo, public=False)
+        if read_latest(hub):  # Another run made it meanwhile.
+            raise conflict(hub)
+        return hub
 
     def push(self, manifest: Manifest, quiet: bool) -> Manifest:
         """Gives the manifest that the repo then has."""
         self.delete(paths.CARD)  # The repo's own card is the one to update.
-        hub = self._hub or create_repo(self.repo, public=False)
+        hub = self._hub or self._new_repo()
         return push_dataset(Dataset(self, manifest), hub, quiet).plan.manifest
 
     def walk(
@@ -55,3 +62,22 @@ class Draft(LocalStore):
     def delete(self, path: str) -> None:
         self._on_hub.pop(path, None)
         super().delete(path)
+
+    def move(self, old_path: str, new_path: str) -> None:
+        if self._on_hub.pop(old_path, None) is None:  # The repo's history keeps a retired shard.
+            super().move(old_path, new_path)
+
+    def stat(self, path: str) -> Stat | None:
+        return self._on_hub.get(path) or super().stat(path)
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        return self._holder(path).read(path, start, end)
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._holder(path).open(path)
+
+    def open_ranges(self, path: str, size: int, read_ahead: int = 0) -> IO[bytes]:
+        return self._holder(path).open_ranges(path, size, read_ahead)
+
+    def _holder(self, path: str) -> Store:
+        return self._hub if self._hub and path in self._on_hub else LocalStore(self.url)

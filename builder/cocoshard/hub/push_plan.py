@@ -19,6 +19,7 @@ from cocoshard.dataset.commits import read_latest
 from cocoshard.dataset.manifest import File, Manifest, Shard, encode_manifest
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.state import infos_file
+from cocoshard.dataset.versions import versions_after
 from cocoshard.hub.card_merge import card_files
 from cocoshard.storage.hub_repo import HubSnapshot
 
@@ -62,7 +63,7 @@ def parquet_only(manifest: Manifest) -> Manifest:
         replace(shard, files={form: f for form, f in shard.files.items() if form == "parquet"})
         for shard in manifest.shards
     )
-    return replace(manifest, formats=("parquet",), shards=shards, retired=())
+    return replace(manifest, formats=("parquet",), shards=shards, retired=(), kept=())
 
 
 def plan_push(dataset: Dataset, hub: HubSnapshot) -> PushPlan:
@@ -77,7 +78,7 @@ def plan_push(dataset: Dataset, hub: HubSnapshot) -> PushPlan:
     needed = {file.path for file in manifest.files()}
     ours = known.keys() | (previous.retired if previous else ())
     retired = sorted((ours & present.keys()) - needed)
-    manifest = _numbered(manifest, previous, retired)
+    manifest = _numbered(manifest, previous, retired, hub.head.commit)
 
     switch = card_files(dataset, hub, previous, manifest)
     if _owns_infos(hub, previous):
@@ -123,15 +124,17 @@ def _reusing(manifest: Manifest, previous: Manifest | None, in_place: set[File])
     return replace(manifest, shards=tuple(map(reused, manifest.shards)), attachments=attachments)
 
 
-def _numbered(manifest: Manifest, previous: Manifest | None, retired: list[str]) -> Manifest:
-    """A repo's generations only rise, whichever folder each came from."""
+def _numbered(
+    manifest: Manifest, previous: Manifest | None, retired: list[str], head: str
+) -> Manifest:
+    """A repo's generations only rise, whichever folder each came from. Its versions are its own."""
     if previous is None:
-        return replace(manifest, retired=tuple(retired))
-    own = {name: getattr(previous, name) for name in ("generation", "fingerprint", "retired")}
-    if replace(manifest, **own) == previous:
+        return replace(manifest, retired=tuple(retired), versions=())
+    if previous.says_the_same(manifest):
         return previous
     generation = max(manifest.generation, previous.generation + 1)
-    return replace(manifest, generation=generation, retired=tuple(retired))
+    versions = versions_after(previous, manifest, head)
+    return replace(manifest, generation=generation, retired=tuple(retired), versions=versions)
 
 
 def _owns_infos(hub: HubSnapshot, previous: Manifest | None) -> bool:

@@ -15,10 +15,10 @@ def content_hashes(files: Sequence[Entry], earlier: IndexedRows | None) -> list[
 
     Only files of equal size can be equal, and one that the last commit read is not read again.
     """
-    known = dict(zip(earlier.file_keys, earlier.image_hashes, strict=True)) if earlier else {}
+    known = dict(zip(earlier.file_key, earlier.image_hash, strict=True)) if earlier else {}
     hashes = [known.get(file_key(entry)) for entry in files]
     sizes = Counter(entry.size for entry in files)
-    sizes.update(set(earlier.image_sizes) if earlier else ())
+    sizes.update(set(earlier.image_size) if earlier else ())
     unknown = [
         row for row, entry in enumerate(files) if hashes[row] is None and sizes[entry.size] > 1
     ]

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from cocoshard.files.tree import Entry, read_entries
 from cocoshard.formats.coco.json_text import Records
-from cocoshard.schema.arrays import Indices
-from cocoshard.schema.columns import SourceFile
+from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.columns import Kind, SourceFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +86,11 @@ class Rows:
     def image_bytes(self) -> Indices:
         pairs = zip(self.image_files, self.masks, strict=True)
         return np.fromiter((p.size + (m.size if m else 0) for p, m in pairs), np.int64, len(self))
+
+    def object_counts(self) -> Indices:
+        """No row has more objects than this."""
+        owners = (part.annotation_rows[part.kinds == Kind.OBJECT] for part in self.files)
+        return np.bincount(np.concatenate([indices(()), *owners]), minlength=len(self))
 
     def detached(self, only_in_memory: bool = False) -> "Rows":
         """The same rows holding just their own JSON text, to be sent to another process."""

@@ -17,6 +17,7 @@ from cocoshard.base.values import Record, is_int_text
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.layout import AnnotationFile
+from cocoshard.formats.coco.survey import NO_ID
 from cocoshard.formats.registry import read_annotations
 from cocoshard.join.file_checks import check_annotation_ids, judge_geometry
 from cocoshard.join.image_files import Images, find_images
@@ -50,6 +51,8 @@ class Source:
     notes: tuple[str, ...]
     # The JSON files and tables that all of this was read from.
     inputs: tuple[Entry, ...]
+    # A number for each object's id, if each has one that no other has.
+    object_ids: Indices | None = None
 
     @property
     def splits(self) -> list[str]:
@@ -93,7 +96,23 @@ def read_source(listing: Listing) -> Source:
             listing.tree.files[path]
             for path in [*(f.path for f in annotation_files), *metadata.splits]
         ),
+        _distinct_object_ids(annotation_files, images),
     )
+
+
+def _distinct_object_ids(files: Sequence[AnnotationFile], images: Images) -> Indices | None:
+    """Two files may have one object, which is then on one image."""
+    all_ids, all_owners = [], []
+    for file in files:
+        document = file.document
+        chosen = (document.kinds == Kind.OBJECT) & (document.owners >= 0)
+        all_ids.append(document.id_codes[chosen])
+        all_owners.append(np.asarray(images.items[file.path])[document.owners[chosen]])
+    ids, owners = np.concatenate(all_ids), np.concatenate(all_owners)
+    order = np.argsort(ids)
+    ids, owners = ids[order], owners[order]
+    is_shared = (ids[1:] == ids[:-1]) & (owners[1:] != owners[:-1])
+    return None if is_shared.any() or NO_ID in ids[:1] else ids
 
 
 def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:

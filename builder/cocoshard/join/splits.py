@@ -1,14 +1,15 @@
 """Which split each row goes to: its source's, its folder's, or one chosen by ratios or a column."""
 
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
-from cocoshard.base.split_names import folder_split, split_name, split_order
+from cocoshard.base.split_names import STANDARD, folder_split, split_name, split_order
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.base.values import id_text
 from cocoshard.dataset.row_index import IndexedRows
@@ -20,6 +21,7 @@ from cocoshard.schema.arrays import Indices, indices
 from cocoshard.schema.fields import parse_record
 
 _MOST_SPLITS = 100
+_CARRIED_ROWS = 2
 
 
 class Settled(NamedTuple):
@@ -68,6 +70,7 @@ def _by_folder(source: Source, note: Note) -> list[str]:
     """Images are often sorted into `train/` and `val/` while their JSON is left whole."""
     splits = source.rows.source_splits
     if source.names_splits:
+        _mention_exports(source, note)
         return splits
     folders = [entry.path.rpartition("/")[0] for entry in source.rows.image_files]
     meanings = {folder: folder_split(folder.split("/")) for folder in dict.fromkeys(folders)}
@@ -82,6 +85,18 @@ def _by_folder(source: Source, note: Note) -> list[str]:
         "keeps them together."
     )
     return [meanings[folder] or "train" for folder in folders]
+
+
+def _mention_exports(source: Source, note: Note) -> None:
+    folders = {file.path.partition("/")[0]: file.split for file in source.files if "/" in file.path}
+    odd = [f for f, split in folders.items() if split == split_name(f) and split not in STANDARD]
+    if len(odd) > 1:
+        paths = (f"{source.location.rstrip('/')}/{folder}" for folder in odd[:2])
+        note(
+            f"The folders {listed(odd, 4)} each became a split. If they are exports of one "
+            "dataset, "
+            f"join them instead: cocoshard add DATASET {shlex.join(paths)}{' ...' * (len(odd) > 2)}"
+        )
 
 
 def _by_column(source: Source, own: list[str], column: str, report: Report) -> list[str]:
@@ -116,9 +131,7 @@ def _by_ratios(
             f"--split-ratios divides the train split, and {source.location} has only "
             f"{listed(dict.fromkeys(own))}. Name one with --annotations train=FILE."
         )
-    ratios: dict[str, float] = defaultdict(float)
-    for name, share in options.ratios:
-        ratios[split_name(name)] += share
+    ratios = _shares(options)
     groups = _groups(source, own, options.group_by, divided, report)
     hashes = content_hashes(source.rows.image_files, settled.rows)
     rows = [row for row, split in enumerate(own) if split == divided]
@@ -153,6 +166,48 @@ def _by_ratios(
     return splits, {**settled.groups, **{groups[row]: splits[row] for row in rows}}
 
 
+def divide_new_rows(
+    source: Source,
+    known: Sequence[str | None],
+    hashes: Sequence[bytes | None],
+    options: SplitOptions,
+    sizes: Mapping[str, int],
+    groups: dict[str, str],
+    report: Report,
+) -> list[str]:
+    """For a source that joins a dataset whose splits have these `sizes`. `groups` gains its own."""
+    own = ["" if split else "new" for split in known]
+    keys = _groups(source, own, options.group_by, "new", report)
+    originals = [roboflow_original(name) for name in source.rows.names]
+    units = linked_keys(keys, [hashes, originals])
+    homes: dict[str, str] = {}
+    for splits in ([groups.get(key) if key.startswith("group:") else None for key in keys], known):
+        for unit, split in zip(units, splits, strict=True):
+            if split:
+                homes.setdefault(unit, split)
+    counts = Counter(unit for unit, split in zip(units, known, strict=True) if not split)
+    ratios, total = _shares(options), sum(sizes.values())
+    # A few images a week must not all be rounded to train, nor make up for a lopsided past.
+    for name in ratios.keys() & sizes.keys():
+        even = round(ratios[name] * total)
+        counts[name] = even + max(-_CARRIED_ROWS, min(sizes[name] - even, _CARRIED_ROWS))
+        homes[name] = name
+    homes |= assign_groups(counts, homes, ratios, options.seed)
+    result = [split or homes[unit] for split, unit in zip(known, units, strict=True)]
+    for row, (key, split) in enumerate(zip(keys, result, strict=True)):
+        if key.startswith("group:") and groups.setdefault(key, split) != split:
+            fault = f"is in {split}, and its group {shown(key[6:])} is in {groups[key]}"
+            report(_problem(source, row, Code.GROUP_IN_TWO_SPLITS, fault))
+    return result
+
+
+def _shares(options: SplitOptions) -> dict[str, float]:
+    ratios: dict[str, float] = defaultdict(float)
+    for name, share in options.ratios:
+        ratios[split_name(name)] += share
+    return ratios
+
+
 def _settled_places(
     source: Source, rows: list[int], groups: list[str], hashes: list[bytes | None], settled: Settled
 ) -> Iterator[str | None]:
@@ -160,7 +215,7 @@ def _settled_places(
     by_name: dict[str, str] = {}
     by_content: dict[bytes | None, dict[str, str]] = defaultdict(dict)
     if old := settled.rows:
-        for name, content, split in zip(old.file_names, old.image_hashes, old.splits, strict=True):
+        for name, content, split in zip(old.file_name, old.image_hash, old.split, strict=True):
             by_content[content][name] = split
             by_name.setdefault(name, split)
     for row in rows:
@@ -222,6 +277,11 @@ def _report_leaks(source: Source, groups: list[str], splits: list[str], report: 
         if len(rows) > 1 and group.startswith("group:"):
             fault = f"is of the group {shown(group[6:])}, which the source has in {listed(rows)}"
             report(_problem(source, max(rows.values()), Code.GROUP_IN_TWO_SPLITS, fault))
+
+
+def has_column(source: Source, column: str) -> bool:
+    name = source.table_columns.get(column) or column
+    return name in source.rows.metadata or any(f.name == name for f in source.schema.image_extras)
 
 
 def _column_values(source: Source, column: str, option: str) -> list[str | None]:

@@ -15,7 +15,7 @@ from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.join.rows import FileRows, Rows
 from cocoshard.schema import captions, objects, panoptic
-from cocoshard.schema.arrays import image_array, indices
+from cocoshard.schema.arrays import Indices, image_array, indices
 from cocoshard.schema.columns import Kind, RowSchema, SourceFile
 from cocoshard.schema.extra import note_places
 from cocoshard.schema.fields import RecordReader, parse_record
@@ -43,25 +43,34 @@ class Conversion:
 def to_batches(
     rows: Rows, conversion: Conversion, report: Report, advance: Advance = ignore
 ) -> Iterator[pa.RecordBatch]:
-    """Reads each image once. A row whose file is not an image is reported and left out."""
+    return (batch for _, batch in placed_batches(rows, conversion, report, advance))
+
+
+def placed_batches(
+    rows: Rows, conversion: Conversion, report: Report, advance: Advance = ignore
+) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+    """Each batch with its positions in `rows`. A file that is not an image is reported instead."""
     contents = rows.read_files()
     weights = rows.image_bytes() + _JSON_GROWTH * rows.annotation_bytes + _ROW_OVERHEAD
     cuts = np.flatnonzero(np.diff(np.cumsum(weights) // _BATCH_BYTES)) + 1
     for positions in np.split(np.arange(len(rows)), cuts):
         with gc_paused():
-            batch = _to_batch(rows.take(positions), contents, conversion, report)
+            part = rows.take(positions)
+            kept, image_files, masks = _read_images(part, contents, report)
+            part = part if len(kept) == len(part) else part.take(indices(kept))
+            batch = _to_batch(part, image_files, masks, conversion, report) if kept else None
         advance(len(positions))
         if batch is not None:
-            yield batch
+            yield positions[kept], batch
 
 
 def _to_batch(
-    rows: Rows, contents: Iterator[bytes], conversion: Conversion, report: Report
-) -> pa.RecordBatch | None:
-    kept, image_files, masks = _read_images(rows, contents, report)
-    if not kept:
-        return None
-    rows = rows if len(kept) == len(rows) else rows.take(indices(kept))
+    rows: Rows,
+    image_files: Sequence[tuple[bytes, Header]],
+    masks: Sequence[tuple[bytes, str] | None],
+    conversion: Conversion,
+    report: Report,
+) -> pa.RecordBatch:
     schema = conversion.schema
     images = _row_images(rows, image_files, conversion, report)
     parts = _annotation_parts(rows, schema)

@@ -1,41 +1,30 @@
 """A build, from a listed source to a published commit."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
-from typing import Any
 
 import pyarrow as pa
 
-from cocoshard.base.errors import DatasetError, MissingFileError, SourceError, UsageError
-from cocoshard.base.options import PathLike, SplitOptions, StorageOptions
-from cocoshard.base.problems import Problem, require_none
-from cocoshard.base.temp_folder import TempFolder
-from cocoshard.base.text import as_unicode, counted, shown
-from cocoshard.base.values import digest, dumps
+from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.problems import Problem
+from cocoshard.base.text import listed
+from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
 from cocoshard.dataset.manifest import (
-    Format,
-    Manifest,
-    StoredSplitOptions,
     class_counts,
-    converted,
 )
-from cocoshard.dataset.opening import Dataset, StoredProblem, encode_problems
-from cocoshard.dataset.row_index import copies_across_splits, decode_index, encode_index
-from cocoshard.dataset.transaction import Transaction, changing
+from cocoshard.dataset.opening import Dataset, StoredProblem
+from cocoshard.dataset.row_index import decode_index
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
 from cocoshard.join.source import Source, no_rows_error, read_source
 from cocoshard.join.splits import missing_classes
-from cocoshard.pipeline.local_runner import LocalRunner
 from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.planning import (
-    DEFAULT_MAX_SHARD_SIZE,
     Byproducts,
     Runner,
     gather_shards,
@@ -43,38 +32,20 @@ from cocoshard.pipeline.planning import (
 )
 from cocoshard.pipeline.prepare import Prepared, ReadSource, prepare
 from cocoshard.pipeline.rebuilds import (
-    chosen_splitting,
     mention_forgotten_options,
     mention_lost_files,
     require_no_loss,
 )
-from cocoshard.storage.faults import explained
+from cocoshard.pipeline.updating import (
+    BuildOutcome,
+    BuildSettings,
+    Contents,
+    Update,
+    leak_notes,
+    run_update,
+)
 from cocoshard.storage.local import LocalStore
-from cocoshard.storage.locations import is_hub_url, open_store
 from cocoshard.storage.store import Store
-
-
-@dataclass(frozen=True)
-class BuildSettings:
-    formats: tuple[Format, ...]
-    workers: int
-    # Left unset, these two stay as the dataset has them.
-    max_shard_size: int | None = None
-    splitting: SplitOptions = SplitOptions()
-    strict: bool = False
-    # A Dask client.
-    cluster: Any = None
-    quiet: bool = False
-    allow_loss: bool = False
-
-
-@dataclass(frozen=True)
-class BuildOutcome:
-    url: str
-    manifest: Manifest
-    shards_written: int
-    problems: list[Problem]
-    notes: list[str]
 
 
 def run_build(
@@ -84,86 +55,49 @@ def run_build(
     settings: BuildSettings,
     read: ReadSource = read_source,
 ) -> BuildOutcome:
-    if not is_hub_url(output):
-        return _build_in(open_store(output, storage_options), list_files, settings, read)
-    from cocoshard.hub.draft import Draft  # The Hub's client is slow to import.
+    def work(update: Update) -> BuildOutcome:
+        require_one_source(update.old)
+        return _Build(update, list_files()).run(read)
 
-    if settings.formats != ("parquet",):
-        raise UsageError("The Hub gets only Parquet. Ask for that format, or build into a folder.")
-
-    def read_and_claim(listing: Listing) -> Source:
-        # Late enough that a wrong source leaves no empty repo, and before the long work.
-        source = read(listing)
-        draft.claim_repo(may_create=not (settings.strict and source.problems))
-        return source
-
-    with explained("write", "the temporary folder"):
-        temporary = TempFolder()
-    with temporary as folder:
-        draft = Draft(folder, output, storage_options)
-        outcome = _build_in(draft, list_files, settings, read_and_claim)
-        manifest = draft.push(outcome.manifest, settings.quiet)
-    return replace(outcome, url=draft.repo.address.url, manifest=manifest)
-
-
-def _build_in(
-    store: Store, list_files: Callable[[], Listing], settings: BuildSettings, read: ReadSource
-) -> BuildOutcome:
-    """The output is opened first, so that a wrong bucket shows before any long work."""
-    with changing(store) as transaction:
-        listing = list_files()
-        _require_apart(listing, store, [])
-        return _Build(transaction, listing, settings).run(read)
+    return run_update(output, storage_options, settings, work)
 
 
 class _Build:
-    def __init__(self, transaction: Transaction, listing: Listing, settings: BuildSettings) -> None:
-        self.transaction, self.listing, self.settings = transaction, listing, settings
-        previous = transaction.previous
-        self.old = Dataset(transaction.store, previous) if previous else None
-        wanted = {*settings.formats, *(previous.formats if previous else ())}
-        self.formats: tuple[Format, ...] = tuple(sorted(wanted, reverse=True))
-        self.max_shard_size = settings.max_shard_size or (
-            previous.max_shard_size if previous else DEFAULT_MAX_SHARD_SIZE
-        )
-        # Those about this run; the source's own are kept in the manifest.
-        self.notes = list(listing.notes)
-        self.splitting = chosen_splitting(settings.splitting, previous, self.notes.append)
-        if previous:
-            mention_forgotten_options(previous, listing, self.notes.append)
+    def __init__(self, update: Update, listing: Listing) -> None:
+        self.update, self.listing, self.old = update, listing, update.old
+        require_apart(listing, update.transaction.store, [])
+        update.notes[:0] = listing.notes
+        if self.old:
+            mention_forgotten_options(self.old.manifest.origin, listing, update.notes.append)
         self.fingerprint = digest(
-            [VERSION, listing.fingerprint(), self.max_shard_size, repr(self.splitting)]
+            [VERSION, listing.fingerprint(), update.max_shard_size, repr(update.splitting)]
         )
 
     def run(self, read: ReadSource) -> BuildOutcome:
-        transaction, previous = self.transaction, self.transaction.previous
+        update, previous = self.update, self.update.transaction.previous
         byproducts = self._byproducts()
         if (
             previous
             and byproducts
-            and (previous.fingerprint, previous.formats) == (self.fingerprint, self.formats)
-            and all(map(transaction.is_in_place, previous.files()))
+            and (previous.fingerprint, previous.formats) == (self.fingerprint, update.formats)
+            and all(map(update.transaction.is_in_place, previous.files()))
         ):
-            problems = [problem for problem, _ in byproducts.stored_problems]
-            transaction.require_room(previous.splits(), self.formats)
-            self._require_no_problems(problems)
-            transaction.clear_dead_run()
-            return self._outcome(previous, 0, problems)
-        with self._runner() as runner:
-            prepared = prepare(self.listing, self.splitting, self.old, read)
+            return update.leave(previous, [problem for problem, _ in byproducts.stored_problems])
+        with update.runner([self.listing]) as runner:
+            prepared = prepare(self.listing, update.splitting, self.old, read)
+            # Late enough that a wrong source leaves no empty repo, and before the long work.
+            update.claim_output(not (update.settings.strict and prepared.problems))
             return self._write(prepared, byproducts, runner)
 
     def _byproducts(self) -> Byproducts | None:
         """None if they are lost, and then every shard is encoded again to find them."""
         with suppress(DatasetError, MissingFileError):
             if (old := self.old) and (index := old.stored_index()) is not None:
-                has_sheet = "contact-sheet" in old.manifest.attachments
-                sheet = old.attachment("contact-sheet") if has_sheet else None
-                return Byproducts(old.problems(), index, sheet)
+                return Byproducts(old.problems(), index, old.contact_sheet())
         return None
 
     def _require_no_loss(self, index: pa.Table, problems: Sequence[Problem]) -> None:
-        if self.old and not self.settings.allow_loss:
+        if self.old and not self.update.settings.allow_loss:
             known = []
             with suppress(DatasetError, MissingFileError):
                 known = [problem for problem, _ in self.old.problems()]
@@ -172,86 +106,55 @@ class _Build:
     def _write(
         self, prepared: Prepared, byproducts: Byproducts | None, runner: Runner
     ) -> BuildOutcome:
-        transaction, source, names = self.transaction, prepared.source, prepared.class_names
-        problems = list(prepared.problems)
-        self._require_no_problems(problems)
-        transaction.require_room(prepared.splits, self.formats)
-        _require_outside(self.listing, transaction.store, source)
-        if "arrow" in self.formats:
-            _require_apart(self.listing, transaction.store, prepared.splits)
-        plans = plan_shards(transaction, prepared, self.formats, self.max_shard_size)
+        update, source, names = self.update, prepared.source, prepared.class_names
+        transaction, problems = update.transaction, list(prepared.problems)
+        update.require_no_problems(problems)
+        transaction.require_room(prepared.splits, update.formats)
+        require_outside(self.listing, transaction.store, source)
+        if "arrow" in update.formats:
+            require_apart(self.listing, transaction.store, prepared.splits)
+        plans = plan_shards(transaction, prepared, update.formats, update.max_shard_size)
         transaction.lease.take()
         gathered = gather_shards(transaction, plans, byproducts, runner)
 
         shards = tuple(written.shard for written in gathered.shards)
         index = pa.concat_tables(decode_index(written.index) for written in gathered.shards)
         problems += missing_classes(
-            class_counts(shards, names), self.splitting, source.files[0].path
+            class_counts(shards, names), update.splitting, source.files[0].path
         )
         stored_problems: list[StoredProblem] = [(problem, None) for problem in problems]
         stored_problems += [(p, w.shard.key) for w in gathered.shards for p in w.problems]
         problems = [problem for problem, _ in stored_problems]
-        try:
-            self._require_no_problems(problems)
+        with update.discarding():
+            update.require_no_problems(problems)
             if not any(shard.rows for shard in shards):
                 raise no_rows_error(source.location, problems)
             self._require_no_loss(index, problems)
-        except SourceError:
-            transaction.discard()
-            raise
-
         if byproducts:
-            mention_lost_files(byproducts.index, index, self.notes.append)
-        tables = {as_unicode(path): table for path, table in source.tables.items()}
-        attachments = {
-            "tables": transaction.attach("tables", "json", dumps(tables).encode()),
-            "rows": transaction.attach("rows", "index", encode_index(index)),
-            "problems": transaction.attach("problems", "jsonl", encode_problems(stored_problems)),
-        }
-        if sheet := gathered.shards[0].sheet:
-            attachments["contact-sheet"] = transaction.attach("contact-sheet", "jpg", sheet)
-        if prepared.groups:
-            groups = dumps(prepared.groups, sort_keys=True).encode()
-            attachments["groups"] = transaction.attach("groups", "json", groups)
-        manifest = Manifest(
-            generation=transaction.generation,
-            fingerprint=self.fingerprint,
-            formats=self.formats,
-            max_shard_size=self.max_shard_size,
-            splitting=converted(self.splitting, StoredSplitOptions),
-            features=prepared.features(),
-            origin=origin_of(prepared, self.listing, [*prepared.notes, *_leak_notes(index)]),
-            shards=shards,
-            attachments=attachments,
+            mention_lost_files(byproducts.index, index, update.notes.append)
+        contents = Contents(
+            prepared.features(),
+            origin_of(prepared, self.listing, [*prepared.notes, *leak_notes(index)]),
+            shards,
+            index,
+            source.tables,
+            stored_problems,
+            gathered.shards[0].sheet,
+            prepared.groups,
         )
         require_unchanged(source.inputs)
-        return self._outcome(transaction.finish(manifest), gathered.written, problems)
-
-    def _outcome(self, manifest: Manifest, written: int, problems: list[Problem]) -> BuildOutcome:
-        notes = [*self.notes, *manifest.origin.notes]
-        return BuildOutcome(self.transaction.store.url, manifest, written, problems, notes)
-
-    def _require_no_problems(self, problems: Sequence[Problem]) -> None:
-        if self.settings.strict:
-            require_none(problems)
-
-    def _runner(self) -> AbstractContextManager[Runner]:
-        store, settings = self.transaction.store, self.settings
-        if settings.cluster is None:
-            return closing(LocalRunner(store, settings.workers, self.listing))
-        from cocoshard.pipeline.dask_runner import run_on_cluster
-
-        return nullcontext(partial(run_on_cluster, store, settings.cluster))
+        return update.commit(
+            "build", contents, gathered.written, problems, fingerprint=self.fingerprint
+        )
 
 
-def _leak_notes(index: pa.Table) -> Iterator[str]:
-    copies = copies_across_splits(index)
-    if first := next(copies, None):
-        copy, original = (f"{shown(row['path'])} of {row['split']}" for row in first)
-        yield (
-            f"{counted(1 + sum(1 for _ in copies), 'image')} also in another split, such as "
-            f"{copy}, "
-            f"which is identical to {original}. `cocoshard check` lists them all."
+def require_one_source(old: Dataset | None) -> None:
+    if old and old.manifest.sources:
+        names = listed((source.name for source in old.manifest.sources), 4)
+        raise DatasetError(
+            f"{old.store.url} was made with `cocoshard add`, and a build would replace all of its "
+            f"sources ({names}). Use `cocoshard add` to add a source or to replace one, or build "
+            "into a new folder."
         )
 
 
@@ -259,13 +162,13 @@ def _real(url: str, store: Store) -> str:
     return os.path.realpath(url) if isinstance(store, LocalStore) and "://" not in url else url
 
 
-def _require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str]) -> None:
+def require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str]) -> None:
     written = [_real(store.locate(folder), store) for folder in ("", paths.DATA, *arrow_splits)]
     if listing.root_url and _real(listing.root_url, store) in written:
         raise _in_the_source(store, "the source folder")
 
 
-def _require_outside(listing: Listing, store: Store, source: Source) -> None:
+def require_outside(listing: Listing, store: Store, source: Source) -> None:
     """An output may lie in the source, but not in a folder whose files are read."""
     root, output = (
         _real(url, store).replace(os.sep, "/") + "/" for url in (listing.root_url, store.url)

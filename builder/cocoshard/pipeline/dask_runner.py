@@ -101,7 +101,7 @@ def _require_access(client: Any, store: Store, plans: Sequence[ShardPlan]) -> No
     """Have every worker show that it sees the same source and output as this process."""
     from distributed import TimeoutError as DaskTimeoutError
 
-    samples = {e.volume: e for p in plans for e in (*p.rows.image_files, *p.rows.masks) if e}
+    samples = {e.volume: e for plan in plans for e in plan.rows.source_files()}
     probe = f"{paths.staging_folder(plans[0].generation)}/probe-{uuid.uuid4().hex}"
     try:
         question = pickle.dumps((VERSION, list(samples.values()), store, probe))

@@ -21,8 +21,9 @@ from cocoshard.files.tree import are_local
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source, read_source
 from cocoshard.pipeline.batches import Conversion, to_batches
-from cocoshard.pipeline.building import BuildSettings, run_build
+from cocoshard.pipeline.building import run_build
 from cocoshard.pipeline.prepare import Prepared, prepare
+from cocoshard.pipeline.updating import BuildSettings
 from cocoshard.storage.locations import copyable
 
 _logger = logging.getLogger("cocoshard")

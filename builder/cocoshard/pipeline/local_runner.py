@@ -101,9 +101,9 @@ def serve() -> None:
 class LocalRunner:
     """Only encoding moves to other processes, so storage options never need to be pickled."""
 
-    def __init__(self, store: Store, workers: int, listing: Listing) -> None:
+    def __init__(self, store: Store, workers: int, listings: Sequence[Listing]) -> None:
         self._store, self._workers = store, workers
-        self._suits_processes = workers > 1 and _suits_processes(listing)
+        self._suits_processes = workers > 1 and _suits_processes(listings)
         # The first one imports its libraries while this process reads the JSON.
         self._processes = [EncoderProcess()] if self._suits_processes else []
 
@@ -111,9 +111,10 @@ class LocalRunner:
         self, plans: Sequence[ShardPlan], advance: Advance
     ) -> Generator[tuple[ShardPlan, ShardResult], None, None]:
         workers = max(1, min(self._workers, len(plans)))
-        while self._suits_processes and len(self._processes) < workers - 1:
+        helpers = (workers - 1) * (self._suits_processes and all(p.rows.is_local() for p in plans))
+        while len(self._processes) < helpers:
             self._processes.append(EncoderProcess())
-        return _run(self._store, workers, self._processes[: workers - 1], plans, advance)
+        return _run(self._store, workers, self._processes[:helpers], plans, advance)
 
     def close(self) -> None:
         for process in self._processes:
@@ -158,10 +159,9 @@ def _run(
         pool.shutdown(cancel_futures=True)
 
 
-def _suits_processes(listing: Listing) -> bool:
-    """A remote source's client may not survive pickling."""
-    files = listing.tree.files
-    json_bytes = sum(entry.size for path, entry in files.items() if path.endswith(".json"))
+def _suits_processes(listings: Sequence[Listing]) -> bool:
+    files = [entry for listing in listings for entry in listing.tree.files.values()]
+    json_bytes = sum(entry.size for entry in files if entry.path.endswith(".json"))
     if json_bytes < _WORTH_A_PROCESS or not sys.executable or getattr(sys, "frozen", False):
         return False
-    return are_local(files.values())
+    return are_local(files)

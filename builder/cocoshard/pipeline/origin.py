@@ -7,6 +7,7 @@ from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import CocoFile, Origin, StoredSourceOptions, converted
 from cocoshard.files.listing import Listing
 from cocoshard.pipeline.prepare import Prepared
+from cocoshard.pipeline.source_names import default_name
 
 _MOST_FACTS = 30
 _LONGEST_FACT = 500
@@ -31,6 +32,12 @@ def origin_of(prepared: Prepared, listing: Listing, notes: Iterable[str]) -> Ori
         licenses=tuple(dict.fromkeys(pair for t in tables for pair in _licenses(t)))[:_MOST_FACTS],
         inputs=prepared.inputs(),
         notes=tuple(notes),
+        name=default_name(listing.location),
+        blank_columns=tuple(
+            name
+            for name, column in source.rows.metadata.items()
+            if column.null_count == len(column)
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -14,15 +14,16 @@ import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.progress import Advance, progress
-from cocoshard.base.values import digest
+from cocoshard.base.values import Record, digest
 from cocoshard.dataset import paths
 from cocoshard.dataset.manifest import Format, Shard
 from cocoshard.dataset.opening import StoredProblem
 from cocoshard.dataset.row_index import encode_index
 from cocoshard.dataset.transaction import Transaction
-from cocoshard.pipeline.batches import Conversion
+from cocoshard.join.rows import Rows
+from cocoshard.pipeline.digests import shard_key
 from cocoshard.pipeline.prepare import Prepared
-from cocoshard.pipeline.shard_task import ShardPlan, ShardResult, shard_key
+from cocoshard.pipeline.shard_task import JoinedRows, ShardPlan, ShardResult
 from cocoshard.schema.arrays import Indices
 
 Runner = Callable[
@@ -58,37 +59,45 @@ class Gathered:
 def plan_shards(
     transaction: Transaction, prepared: Prepared, formats: tuple[Format, ...], max_shard_size: int
 ) -> list[ShardPlan]:
-    previous, source, rows = transaction.previous, prepared.source, prepared.source.rows
+    previous, rows = transaction.previous, prepared.source.rows
     old_shards = previous.shards if previous and previous.max_shard_size == max_shard_size else ()
-    weights = rows.image_bytes() + rows.annotation_bytes + _ROW_BYTES
+    weights, limit = row_weights(rows), shard_limit(max_shard_size, prepared.class_names)
+    common = (prepared.features(), prepared.indexing(), formats, transaction.generation)
     plans = []
     for split, positions in prepared.splits.items():
         conversion = prepared.conversion(split)
         old = {shard.label: shard for shard in old_shards if shard.split == split}
         ids = [rows.ids[position] for position in positions.tolist()]
-        limit = max(max_shard_size - _footer_bytes(conversion), max_shard_size // 2, 1)
         for label, start, end in cut_split(ids, weights[positions], list(old.values()), limit):
             part = rows.take(positions[start:end])
-            plan = ShardPlan(
-                split,
-                label,
-                shard_key(part, conversion),
-                part,
-                conversion,
-                formats,
-                transaction.generation,
-            )
-            if shard := old.get(label):
-                intact = {form: f for form, f in shard.files.items() if transaction.is_in_place(f)}
-                plan = replace(plan, old_digest=shard.digest, old_files=intact)
-            plans.append(plan)
-    tables = {path: {"categories": t.get("categories")} for path, t in source.tables.items()}
-    return [replace(plans[0], key=digest([plans[0].key, tables]), sheet_tables=tables), *plans[1:]]
+            key = shard_key(part, conversion)
+            plan = ShardPlan(split, label, ids[start], key, JoinedRows(part, conversion), *common)
+            plans.append(in_place_of(plan, old.get(label), transaction))
+    return [illustrating(plans[0], prepared.source.tables), *plans[1:]]
 
 
-def _footer_bytes(conversion: Conversion) -> int:
-    """About what a Parquet file takes with no rows: it holds the features twice."""
-    return 12_000 + 3 * sum(len(name) + 4 for name in conversion.class_names)
+def row_weights(rows: Rows) -> Indices:
+    """An estimate of each row's bytes."""
+    return rows.image_bytes() + rows.annotation_bytes + _ROW_BYTES
+
+
+def shard_limit(max_shard_size: int, class_names: Sequence[str]) -> int:
+    """What is left for rows. Without any, a Parquet file still holds the features twice."""
+    footer = 12_000 + 3 * sum(len(name) + 4 for name in class_names)
+    return max(max_shard_size - footer, max_shard_size // 2, 1)
+
+
+def in_place_of(plan: ShardPlan, shard: Shard | None, transaction: Transaction) -> ShardPlan:
+    if shard is None:
+        return plan
+    intact = {form: file for form, file in shard.files.items() if transaction.is_in_place(file)}
+    return replace(plan, old_digest=shard.digest, old_files=intact)
+
+
+def illustrating(plan: ShardPlan, tables: Mapping[str, Record]) -> ShardPlan:
+    """The plan that also draws the card's contact sheet."""
+    categories = {path: {"categories": table.get("categories")} for path, table in tables.items()}
+    return replace(plan, key=digest([plan.key, categories]), sheet_tables=categories)
 
 
 def gather_shards(

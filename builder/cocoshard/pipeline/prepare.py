@@ -1,23 +1,21 @@
 """From a listed source to planned rows: where build, check, preview and the builder all start."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Problem, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode
-from cocoshard.base.values import Record, loads
+from cocoshard.base.values import Record
 from cocoshard.curation.only_listed import keep_listed
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.manifest import Input, converted
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import IndexedRows, RowIndexer
+from cocoshard.dataset.row_index import IndexedRows, Indexing, RowIndexer
 from cocoshard.files.listing import Listing
 from cocoshard.join.source import Source, no_rows_error, read_source
 from cocoshard.join.splits import Settled, assign_splits
@@ -59,8 +57,13 @@ class Prepared:
     ) -> Iterator[pa.RecordBatch]:
         return to_batches(self.source.rows.take(positions), self.conversion(split), report, advance)
 
+    def indexing(self) -> Indexing:
+        source = self.source
+        key = source.table_columns[source.table_key] if source.table_key else None
+        return Indexing(self.class_names, {None: source.splits}, frozenset([key] if key else ()))
+
     def indexer(self, split: str) -> RowIndexer:
-        return RowIndexer(split, "", self.conversion(split).home_split, self.class_names)
+        return RowIndexer(split, "", self.indexing())
 
     def inputs(self) -> tuple[Input, ...]:
         """What each split is made from."""
@@ -86,6 +89,7 @@ def prepare(
     splitting: SplitOptions = SplitOptions(),
     previous: Dataset | None = None,
     read: ReadSource = read_source,
+    class_names: Sequence[str] = (),
 ) -> Prepared:
     """Read, join, curate and split. What `previous` has settled, such as class indices, stays."""
     if previous:
@@ -98,7 +102,9 @@ def prepare(
         raise no_rows_error(source.location, problems)
     settled = _settled(previous, splitting)
     splits, groups = assign_splits(source, splitting, settled, problems.append, notes.append)
-    names = extend_labels(previous.manifest.class_names if previous else (), source.class_names)
+    names = extend_labels(
+        previous.manifest.class_names if previous else class_names, source.class_names
+    )
     return Prepared(source, names, splits, groups, tuple(problems), tuple(notes))
 
 
@@ -109,10 +115,7 @@ def _settled(previous: Dataset | None, splitting: SplitOptions) -> Settled:
         or converted(previous.manifest.splitting, SplitOptions) != splitting
     ):
         return Settled({}, None)
-    groups = {}
-    with suppress(DatasetError, MissingFileError, KeyError):  # The rows show where they are.
-        groups = dict(loads(previous.attachment("groups")))
-    return Settled(groups, IndexedRows.of(previous.row_index))
+    return Settled(previous.groups(), IndexedRows.of(previous.row_index))
 
 
 def _folder(path: str, name: str) -> str:

@@ -1,16 +1,18 @@
 """What a build must say, or refuse, because of the dataset that it replaces."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.options import SourceKeywords, SourceOptions, SplitOptions, declared_options
+from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem
 from cocoshard.base.text import counted, flag, listed, shown
-from cocoshard.dataset.manifest import Manifest, converted
+from cocoshard.dataset.manifest import Manifest, Origin, StoredSourceOptions, converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import IndexedRows
 from cocoshard.files.listing import Listing
@@ -40,22 +42,15 @@ def chosen_splitting(given: SplitOptions, previous: Manifest | None, note: Note)
     return given
 
 
-def mention_forgotten_options(previous: Manifest, listing: Listing, note: Note) -> None:
-    old, new = converted(previous.origin.options, SourceOptions), listing.resolved_options()
-    forgotten = []
-    for name, (_, option) in declared_options(SourceKeywords).items():
-        was, now, spelled = getattr(old, name), getattr(new, name), f"--{name.replace('_', '-')}"
-        if was and was != option.default and (not now or now == option.default):
-            values = (
-                [p.path if not p.split else f"{p.split}={p.path}" for p in was]
-                if type(was) is tuple
-                else [was]
-            )
-            forgotten += [spelled if value is True else flag(spelled, value) for value in values]
-    if forgotten:
+def mention_forgotten_options(
+    origin: Origin, listing: Listing, note: Note, run: str = "build"
+) -> None:
+    now = converted(listing.resolved_options(), StoredSourceOptions).flags()
+    before = origin.options.flags()
+    if forgotten := [text for name in before if name not in now for text in before[name]]:
         note(
-            f"The last build had {listed(forgotten)}, and this one does not. Source options "
-            "are not remembered: if that was not meant, build again with them."
+            f"The last {run} had {listed(forgotten)}, and this one does not. Source options "
+            f"are not remembered: if that was not meant, {run} again with them."
         )
 
 
@@ -74,16 +69,11 @@ def require_no_loss(
         return
     rows, kept = IndexedRows.of(old.row_index), set(index["path"].to_pylist())
     gone: dict[str, list[str]] = defaultdict(list)
-    for split, source_split, path in zip(rows.splits, rows.source_splits, rows.paths, strict=True):
+    for split, source_split, path in zip(rows.split, rows.source_split, rows.path, strict=True):
         if path not in kept:
             gone[split].append(source_split)
     for split, count in old.manifest.rows().items():
         sources, lost = set(gone[split]), len(gone[split])
-        if not rows.splits:  # On the Hub, a dataset from before the index has only its counts.
-            sources, lost = (
-                {p.split or "" for p in causes},
-                count - index["split"].to_pylist().count(split),
-            )
         own = [p for p in causes if p.split is None or p.split in sources]
         lost = lost if any(p.split is None for p in own) else min(lost, len(own))
         if 2 * lost > count:
@@ -91,6 +81,32 @@ def require_no_loss(
                 f"The {split} split would lose {lost:,} of its {counted(count, 'row')}, so "
                 f"nothing was changed. The first cause is in {own[0]}. Mend the source, or go on "
                 "with --allow-loss."
+            )
+
+
+def require_only_copies_stay(
+    source: str,
+    old: pa.Table,
+    new: pa.Table,
+    problems: Sequence[Problem],
+    known: Iterable[Problem],
+) -> None:
+    """Refuse to lose an image that an added source still lists, and whose file is gone."""
+    seen = set(known)
+    causes = [problem for problem in problems if problem.code in _LOSSES and problem not in seen]
+    if not causes:
+        return
+    is_gone = pc.invert(pc.is_in(old["image_hash"], new["image_hash"].combine_chunks()))
+    gone = old.filter(pc.and_(is_gone, pc.equal(old["source_name"], source)))
+    said = "\n".join(problem.message for problem in causes)
+    is_blind = any(problem.code == Code.UNREADABLE_PATH for problem in causes)
+    for name in gone["file_name"].to_pylist():
+        # Messages quote names, and shorten long ones in the middle.
+        if is_blind or repr(re.split(r"[/\\]", name)[-1][-30:])[1:-1] in said:
+            raise SourceError(
+                f"{source} would lose {counted(len(gone), 'row')}, such as {shown(name)}, and the "
+                f"dataset may hold the only copy, so nothing was changed. The first cause is in "
+                f"{causes[0]}. Mend the source, or go on with --allow-loss."
             )
 
 

@@ -1,39 +1,93 @@
 """The unit of work and of retry: one shard, from its plan to its staged files."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from cocoshard.base.problems import Problem
+from cocoshard.base.problems import Problem, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.values import Record, digest, dumps, loads
-from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
-from cocoshard.dataset.features import features_of, with_features
-from cocoshard.dataset.manifest import FORMAT_VERSION, File, Format, Shard
-from cocoshard.dataset.row_index import RowIndexer, encode_index
+from cocoshard.dataset.features import schema_of
+from cocoshard.dataset.manifest import File, Format, Shard
+from cocoshard.dataset.row_index import FileKeys, Indexing, RowIndexer, encode_index, file_keys
 from cocoshard.dataset.shard_writer import batch_writer, measure
+from cocoshard.files.tree import Entry, are_local
 from cocoshard.join.rows import Rows
-from cocoshard.pipeline.batches import Conversion, to_batches
+from cocoshard.pipeline.batches import Conversion, placed_batches, to_batches
+from cocoshard.pipeline.digests import ValueDigest
+from cocoshard.schema.arrays import Indices
 from cocoshard.schema.objects import counted_objects
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
+
+
+class ShardRows(Protocol):
+    """The rows of one shard, before any is read."""
+
+    def __len__(self) -> int: ...
+
+    def batches(self, report: Report, advance: Advance) -> Iterator[pa.RecordBatch]: ...
+
+    def file_keys(self) -> FileKeys: ...
+
+    def source_files(self) -> list[Entry]:
+        """Those that a worker must reach."""
+
+    def is_local(self) -> bool:
+        """Whether all that it reads is on a disk. A remote client may not survive pickling."""
+
+    def detached(self, only_in_memory: bool = False) -> "ShardRows":
+        """The same rows, to be sent to another process."""
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedRows:
+    """A shard's rows straight from a source."""
+
+    rows: Rows
+    conversion: Conversion
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batches(self, report: Report, advance: Advance) -> Iterator[pa.RecordBatch]:
+        return to_batches(self.rows, self.conversion, report, advance)
+
+    def placed_batches(
+        self, report: Report, advance: Advance
+    ) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+        return placed_batches(self.rows, self.conversion, report, advance)
+
+    def file_keys(self) -> FileKeys:
+        return file_keys(self.rows.image_files)
+
+    def source_files(self) -> list[Entry]:
+        return [entry for entry in (*self.rows.image_files, *self.rows.masks) if entry]
+
+    def is_local(self) -> bool:
+        return are_local(self.source_files())
+
+    def detached(self, only_in_memory: bool = False) -> "JoinedRows":
+        return replace(self, rows=self.rows.detached(only_in_memory))
 
 
 @dataclass(frozen=True, eq=False)
 class ShardPlan:
     split: str
     label: str
+    first_id: int | str
     key: str
-    rows: Rows
-    conversion: Conversion
+    rows: ShardRows
+    features: Record
+    indexing: Indexing
     formats: tuple[Format, ...]
     generation: int
     # The digest of the shard that this one replaces, and those of its files that are in place.
@@ -42,6 +96,7 @@ class ShardPlan:
     old_files: dict[Format, File] = field(default_factory=dict)
     # The source's category tables, in the one plan whose rows illustrate the card.
     sheet_tables: dict[str, Record] | None = None
+    source_keys: dict[str, str] = field(default_factory=dict)
 
     @property
     def receipt_path(self) -> str:
@@ -70,49 +125,12 @@ class ShardResult:
 Encoder = Callable[[ShardPlan, str, Advance], ShardResult]
 
 
-def shard_key(rows: Rows, conversion: Conversion) -> str:
-    """A digest of everything that goes into a shard, made without reading an image."""
-    schema = conversion.schema
-    settings = [
-        FORMAT_VERSION,
-        VERSION,
-        conversion.exif,
-        conversion.home_split,
-        schema.objects.masks,
-    ]
-    values = ValueDigest(
-        digest([*settings, features_of(schema.arrow_schema(), conversion.class_names)])
-    )
-    for name, column in rows.metadata.items():
-        values.add(name, column)
-    hasher = xxhash.xxh3_128(values.hexdigest().encode())
-    stamps = [entry[:3] for entry in (*rows.image_files, *rows.masks) if entry]
-    hasher.update(dumps([rows.source_splits, rows.metadata_keys, stamps]).encode())
-    for part in rows.files:
-        file = part.file
-        about = [file.path, file.role, sorted(file.usual_for), list(file.class_names.items())]
-        boxes = [file.box_format, file.has_rotation, file.checks_boxes]
-        hasher.update(dumps([*about, *boxes, len(part.images), len(part.annotations)]).encode())
-        for array in (
-            part.images.hashes,
-            part.image_rows,
-            part.annotations.hashes,
-            part.annotation_rows,
-        ):
-            hasher.update(array.tobytes())
-    return hasher.hexdigest()
-
-
 def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     """Write the shard into a local folder, as one file for each format, named after the format."""
-    conversion = plan.conversion
-    features = features_of(conversion.schema.arrow_schema(), conversion.class_names)
-    schema = with_features(conversion.schema.arrow_schema(), features)
+    schema = schema_of(plan.features)
     problems: list[Problem] = []
-    values, counts = ValueDigest(digest(features)), Counts()
-    indexer = RowIndexer(
-        plan.split, plan.label, conversion.home_split, conversion.class_names, plan.rows.image_files
-    )
+    values, counts = ValueDigest(digest(plan.features)), Counts()
+    indexer = RowIndexer(plan.split, plan.label, plan.indexing, plan.rows.file_keys())
     sheet_rows = None
     if plan.sheet_tables:  # Only this shard needs Pillow's drawing.
         from cocoshard.drawing.contact_sheet import ContactSheetRows
@@ -124,7 +142,7 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
                 stack.enter_context(batch_writer(form, os.path.join(folder, form), schema))
                 for form in plan.formats
             ]
-            for batch in to_batches(plan.rows, conversion, problems.append, advance):
+            for batch in plan.rows.batches(problems.append, advance):
                 counts.add(batch)
                 indexer.add(batch)
                 if sheet_rows:
@@ -141,8 +159,12 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
                 with open(os.path.join(folder, form), "rb") as file:
                     files[form] = File(path, *measure(file))
     totals = (counts.rows, counts.arrow_bytes, counts.objects, dict(sorted(counts.classes.items())))
-    shard = Shard(plan.split, plan.label, plan.rows.ids[0], plan.key, content, *totals, files)
-    sheet = sheet_rows.draw(conversion.class_names, plan.sheet_tables or {}) if sheet_rows else None
+    shard = Shard(
+        plan.split, plan.label, plan.first_id, plan.key, content, *totals, files, plan.source_keys
+    )
+    sheet = (
+        sheet_rows.draw(plan.indexing.class_names, plan.sheet_tables or {}) if sheet_rows else None
+    )
     return ShardResult(shard, tuple(problems), encode_index(indexer.table()), sheet)
 
 
@@ -174,44 +196,3 @@ class Counts:
         self.objects += len(batch["objects"].field("category").flatten())
         found, counts = np.unique(counted_objects(batch)[0], return_counts=True)
         self.classes.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-
-
-class ValueDigest:
-    def __init__(self, seed: str = "") -> None:
-        self._seed = seed
-        self._streams: dict[tuple[str, ...], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-        self._counts: Counter[tuple[str, ...]] = Counter()
-
-    def add(self, name: str, array: pa.Array) -> None:
-        self._add((name,), array)
-
-    def _add(self, path: tuple[str, ...], array: pa.Array) -> None:
-        if array.null_count:
-            nulls = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
-            self._update(path, "nulls", (nulls + self._counts[path]).tobytes())
-        self._counts[path] += len(array)
-        array, kind = array.drop_null() if array.null_count else array, array.type
-        if not len(array):
-            return
-        if pa.types.is_struct(kind):
-            for member, child in zip(kind, array.flatten(), strict=True):
-                self._add((*path, member.name), child)
-        elif pa.types.is_fixed_size_list(kind):
-            self._add((*path, ""), array.flatten())
-        elif pa.types.is_list(kind):
-            self._update(path, "lengths", np.diff(array.offsets.to_numpy()).tobytes())
-            self._add((*path, ""), array.flatten())
-        elif pa.types.is_string(kind) or pa.types.is_binary(kind):
-            _, offset_buffer, data = array.buffers()
-            offsets = np.frombuffer(offset_buffer, np.int32, len(array) + 1, 4 * array.offset)
-            self._update(path, "lengths", np.diff(offsets).tobytes())
-            self._update(path, "values", memoryview(data or b"")[offsets[0] : offsets[-1]])
-        else:
-            self._update(path, "values", array.to_numpy(zero_copy_only=False).view(np.uint8).data)
-
-    def _update(self, path: tuple[str, ...], part: str, data: bytes | memoryview) -> None:
-        self._streams[(part, *path)].update(data)
-
-    def hexdigest(self) -> str:
-        streams = sorted((key, stream.hexdigest()) for key, stream in self._streams.items())
-        return xxhash.xxh3_128_hexdigest(ascii((self._seed, streams)).encode())

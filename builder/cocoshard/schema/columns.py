@@ -13,6 +13,8 @@ ROW_COLUMNS = frozenset(
     "image_id file_name image width height objects captions caption_ids "
     "panoptic_mask segments extra".split()
 )
+# Only in a dataset of several sources.
+SOURCE_NAME = "source_name"
 OBJECT_COLUMNS = frozenset(
     "id category category_id bbox area iscrowd segmentation rle "
     "keypoints num_keypoints extra".split()

@@ -31,6 +31,8 @@ class RowExtra(msgspec.Struct, omit_defaults=True, gc=False):
     exif: Edits | None = None
     source_split: str | None = None
     metadata_key: str | None = None
+    ids: Record | None = None
+    covered: list[Record] | None = None
 
     @classmethod
     def parse(cls, text: str | None) -> "RowExtra":

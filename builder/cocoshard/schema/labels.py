@@ -1,11 +1,13 @@
 """One label map for all files and splits, matched by name."""
 
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cocoshard.base.problems import Code, Note, Problem, Report
-from cocoshard.base.text import counted, listed, shown
+from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.base.values import Record, id_text, is_int_text
 
 
@@ -69,6 +71,45 @@ def class_names(
 def extend_labels(existing: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
     """A class keeps the index that it has, even when the source has lost it."""
     return tuple(dict.fromkeys([*existing, *names]))
+
+
+def mention_look_alikes(existing: Sequence[str], names: Sequence[str], note: Note) -> None:
+    """Of a source's new classes. One that it has beside the look-alike is meant to be another."""
+    own, known = set(names), set(existing)
+    near: dict[str, str] = {}
+    for name in (name for name in existing if name not in own):
+        near.update((key, name) for key in _spellings(name) if key not in near)
+    pairs = []
+    for name in (name for name in names if name not in known):
+        others = (near[key] for key in _spellings(name) if key in near)
+        if other := next((other for other in others if _is_near(name, other)), None):
+            pairs.append((name, other))
+    if pairs:
+        flags = " ".join(flag("--rename", f"{name}={other}") for name, other in pairs[:5])
+        more = f" So it is with {counted(len(pairs) - 1, 'more class')}." * (len(pairs) > 1)
+        note(
+            f"The new class {shown(pairs[0][0])} looks like the dataset's {shown(pairs[0][1])}."
+            f"{more} To make them one, add this source again with {flags}"
+        )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _spellings(name: str) -> list[str]:
+    """Two names that differ by a letter share one of these. Digits tell classes apart."""
+    bare = _bare(name)
+    places = [n for n, letter in enumerate(bare) if letter.isalpha()] if 2 < len(bare) < 60 else ()
+    return [bare, *(bare[:n] + bare[n + 1 :] for n in places)]
+
+
+def _is_near(name: str, other: str) -> bool:
+    """By one letter more, one letter changed, or two that changed places."""
+    a, b = _bare(name), _bare(other)
+    places = [n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y]
+    is_swap = len(places) == 2 and places[1] == places[0] + 1 and sorted(a) == sorted(b)
+    return len(a) != len(b) or len(places) < 2 or is_swap
 
 
 def _id_order(text: str | None) -> tuple[int, int, str]:

@@ -1,5 +1,6 @@
 """A model's predictions as COCO results."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -50,15 +51,22 @@ def to_results(
     with silenced(quiet):
         ids = SourceIds(dataset, split, layout)
     where = f"the {split} split of {dataset.store.url}" if split else dataset.store.url
-    results = []
+    results, sources = [], set()
     for number, prediction in enumerate(predictions):
         found = read_prediction(prediction, number, len(ids.class_names))
         own_id, category_ids = _own_ids(ids, found.image_id, found.labels, where)
+        sources.add(ids.images(found.image_id)[0].source)
         shapes = found.shapes(ids.images(found.image_id)[0].shape)
         for category_id, shape, score in zip(category_ids, shapes, found.scores, strict=True):
             results.append(
                 {"image_id": own_id, "category_id": category_id, **shape, "score": score}
             )
+    if layout == "source" and len(sources) > 1:
+        logging.getLogger("cocoshard").warning(
+            "cocoshard: The predictions are for images of %s, and each has its own source's ids. "
+            'Score one source at a time, or give layout="coco" and score against that export.',
+            listed(sorted(map(str, sources))),
+        )
     return results
 
 

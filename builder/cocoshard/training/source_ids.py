@@ -1,7 +1,7 @@
 """The ids that a source's files, or an export's, have for a dataset's images and classes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,16 +9,19 @@ import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.progress import progress
-from cocoshard.base.values import id_text, is_int_text
+from cocoshard.base.values import Record, id_text, is_int_text
+from cocoshard.dataset.features import schema_of
 from cocoshard.dataset.manifest import CocoFile, Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.formats.registry import normaliser_for
-from cocoshard.schema.columns import Kind
+from cocoshard.schema.columns import SOURCE_NAME, Kind
 from cocoshard.schema.extra import RowExtra
 from cocoshard.schema.labels import declared_categories, name_of, placeholder
+from cocoshard.schema.widening import as_type
 from cocoshard.training.targets import id_number
 
-_COLUMNS = ("image_id", "extra", "width", "height", "objects.category", "objects.category_id")
+_MEMBERS = ["category", "category_id"]
+_COLUMNS = ("image_id", "extra", "width", "height", *(f"objects.{name}" for name in _MEMBERS))
 
 
 class SourceImage(NamedTuple):
@@ -29,6 +32,7 @@ class SourceImage(NamedTuple):
     files: tuple[CocoFile, ...]
     # Height and width.
     shape: tuple[int, int]
+    source: str | None = None
 
 
 class SourceIds:
@@ -36,19 +40,28 @@ class SourceIds:
         splits = dataset.splits(split)
         self._export = None if layout == "source" else normaliser_for(layout, dataset, splits)
         self.class_names = dataset.manifest.class_names
-        self._files = dataset.manifest.origin.files
-        self._source_splits = list(dict.fromkeys(file.split for file in self._files))
+        self._files = {
+            name: [
+                f
+                for f in dataset.manifest.origin.files
+                if not name or f.path.startswith(f"{name}/")
+            ]
+            for name in dataset.manifest.origins
+        }
+        self._source_splits = dataset.indexing().source_splits
+        sources = dataset.manifest.sources
+        self._schemas = {source.name: schema_of(source.features) for source in sources}
         self._tables = dataset.tables()
         self._images: dict[int, list[SourceImage]] = defaultdict(list)
-        # By source split: how many objects have each class index and `category_id`.
-        self._uses: dict[str, Counter[tuple[int, Any]]] = defaultdict(Counter)
+        # By source and its split: how many objects have each class index and `category_id`.
+        self._uses: dict[tuple[str | None, str], Counter[tuple[int, Any]]] = defaultdict(Counter)
         self._category_ids: dict[tuple[CocoFile, ...], list[Any]] = {}
         shards = [shard for shards in splits.values() for shard in shards]
         found = map_ahead(partial(_id_columns, dataset), shards, dataset.store.threads)
         with progress("Reading ids", sum(shard.rows for shard in shards)) as advance:
             for shard, rows in zip(shards, found, strict=True):
                 for row in rows:
-                    self._add(shard.split, *row)
+                    self._add(shard.split, row)
                 advance(shard.rows)
 
     def images(self, image_id: int | str) -> list[SourceImage]:
@@ -60,28 +73,35 @@ class SourceIds:
         if self._export:
             return [category["id"] for category in self._export.categories]
         if image.files not in self._category_ids:
-            self._category_ids[image.files] = self._number_classes(image.files)
+            self._category_ids[image.files] = self._number_classes(image.files, image.source)
         return self._category_ids[image.files]
 
-    def _add(
-        self, split: str, image_id: Any, extra_text: str | None, shape: tuple[int, int], uses: Any
-    ) -> None:
-        extra = RowExtra.parse(extra_text)
-        source_split = extra.split_in_source(split, self._source_splits)
-        listing = (f for f in self._files if f.split == source_split)
+    def _add(self, split: str, row: Record) -> None:
+        extra, objects = RowExtra.parse(row["extra"]), row["objects"]
+        image_id, category_ids = row["image_id"], objects["category_id"]
+        source, own_id = row[SOURCE_NAME] if self._schemas else None, image_id
+        if source:
+            schema = self._schemas[source]
+            own_id = as_type(
+                (extra.ids or {}).get("image", image_id), schema.field("image_id").type
+            )
+            category_ids = as_type(category_ids, schema.field("objects").type["category_id"].type)
+        source_split = extra.split_in_source(split, self._source_splits[source])
+        listing = (f for f in self._files[source] if f.split == source_split)
         files = tuple(
             sorted((f for f in listing if not extra.image or f.role in extra.image), key=_rank)
         )
-        own_id = extra.source_image_id(files[0].role)
         if self._export:
             own_id = self._export.image_id(image_id, split)
-        image = SourceImage(split, image_id if own_id is None else own_id, files, shape)
+        elif (written := extra.source_image_id(files[0].role)) is not None:
+            own_id = written
+        image = SourceImage(split, own_id, files, (row["height"], row["width"]), source)
         self._images[id_number(image_id)].append(image)
-        self._uses[source_split].update(uses)
+        self._uses[source, source_split].update(zip(objects["category"], category_ids, strict=True))
 
-    def _number_classes(self, files: Sequence[CocoFile]) -> list[Any]:
+    def _number_classes(self, files: Sequence[CocoFile], source: str | None) -> list[Any]:
         """No two classes get one id, or one's predictions would be scored as the other's."""
-        uses = self._uses[files[0].split]
+        uses = self._uses[source, files[0].split]
         undeclared = (
             (self.class_names[label], own)
             for label, own in uses
@@ -90,7 +110,9 @@ class SourceIds:
         offers = [pair for file in files for pair in self._declared(file, uses)]
         offers += undeclared
         # A class that these files lack takes its id from the others, if that is free here.
-        others = sorted(self._files, key=lambda file: (file.split != files[0].split, _rank(file)))
+        others = sorted(
+            self._files[source], key=lambda file: (file.split != files[0].split, _rank(file))
+        )
         offers += [pair for file in others for pair in self._declared(file, uses)]
         ids: dict[str, Any] = {}
         owners: dict[str, str] = {}
@@ -119,13 +141,12 @@ def _rank(file: CocoFile) -> int:
     return 2 if file.task in ("captions", "image_info") else int(Kind.PANOPTIC in file.usual_for)
 
 
-def _id_columns(dataset: Dataset, shard: Shard) -> list[tuple[Any, ...]]:
-    return [row for batch in dataset.batches(shard, _COLUMNS) for row in _rows(batch)]
-
-
-def _rows(table: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
-    objects = table["objects"]
-    labels, ids = objects.field("category").to_pylist(), objects.field("category_id").to_pylist()
-    shapes = zip(table["height"].to_pylist(), table["width"].to_pylist(), strict=True)
-    uses = (list(zip(*pair, strict=True)) for pair in zip(labels, ids, strict=True))
-    return zip(table["image_id"].to_pylist(), table["extra"].to_pylist(), shapes, uses, strict=True)
+def _id_columns(dataset: Dataset, shard: Shard) -> list[Record]:
+    columns = [*_COLUMNS, *[SOURCE_NAME] * bool(dataset.manifest.sources)]
+    rows = []
+    for batch in dataset.batches(shard, columns):
+        # An Arrow file gives all of an object's members.
+        members = [batch["objects"].field(name) for name in _MEMBERS]
+        objects = pa.StructArray.from_arrays(members, _MEMBERS)
+        rows += batch.drop_columns("objects").append_column("objects", objects).to_pylist()
+    return rows

@@ -112,7 +112,7 @@ class CocoWriter:
 
     def __init__(self, normaliser: Normaliser, folder: str) -> None:
         dataset, self._spools = normaliser.dataset, _Spools(folder)
-        self._categories = normaliser.categories
+        self._categories, self._licenses = normaliser.categories, normaliser.licenses
         self._source_tables = list(dataset.tables().values())
         self._has_keypoints = "keypoints" in dataset.manifest.features["objects"]["feature"]
         self._folders = {s: self._VALIDATION if s == "validation" else s for s in normaliser.splits}
@@ -171,7 +171,7 @@ class CocoWriter:
 
         tables = {
             "info": without_declaration(first("info", dict)),
-            "licenses": first("licenses", list),
+            "licenses": self._licenses,
         }
         tables |= {"categories": self._categories, "images": [], "annotations": []}
         return self._spools.finish(

@@ -1,0 +1,107 @@
+"""`cocoshard add`."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from typing_extensions import Unpack
+
+from cocoshard.base.errors import UsageError
+from cocoshard.base.options import (
+    PathLike,
+    RowKeywords,
+    SourceOptions,
+    StorageOptions,
+    require_choice,
+    takes_options,
+)
+from cocoshard.base.progress import silenced
+from cocoshard.base.split_names import split_name
+from cocoshard.base.text import shown
+from cocoshard.commands.build import FORMATS, BuildResult, parse_settings, result_of
+from cocoshard.files.listing import list_source
+from cocoshard.pipeline.adding import Addition
+from cocoshard.pipeline.dask_runner import connected
+from cocoshard.pipeline.source_names import default_name, require_usable
+from cocoshard.pipeline.updating import run_update
+
+
+@takes_options
+def add(
+    dataset: PathLike,
+    sources: PathLike | Sequence[PathLike],
+    *,
+    name: str | None = None,
+    to_split: str | None = None,
+    format: Literal["parquet", "arrow", "both"] | None = None,
+    max_shard_size: int | str | None = None,
+    workers: int | None = None,
+    scheduler: Any = None,
+    keep: int | None = None,
+    allow_loss: bool = False,
+    strict: bool = False,
+    storage_options: StorageOptions = None,
+    quiet: bool = False,
+    **keywords: Unpack[RowKeywords],
+) -> BuildResult:
+    """Add sources to a dataset in one commit, or replace those that it has under their names.
+
+    Args:
+        dataset: A folder, an fsspec URL, or `hf://datasets/ORG/NAME`. It is made if there is none.
+        sources: One source or a list, each as for `build`. Earlier sources are not needed.
+        name: For one source. By default it is that of its folder or archive.
+        to_split: Put all new images in this split.
+        format: Parquet for a new dataset, and otherwise those that it has.
+        allow_loss: Go on though a source that is replaced has lost image files.
+
+    The other arguments are those of `build`. An image that two sources have is one row, with the
+    annotations of the source that came later.
+
+    Example:
+        >>> cocoshard.add("grown", "my-coco").changes
+        {'added': 40, 'removed': 0, 'changed': 0, 'moved': 0}
+    """
+    if format is not None:
+        require_choice("format", format, list(FORMATS))
+    options = SourceOptions.parse(keywords)
+    listings = {
+        own: partial(list_source, source, options, storage_options)
+        for own, source in _by_name(sources, name).items()
+    }
+    if to_split is not None and not re.search(r"\w", str(to_split)):
+        raise UsageError(f"--to-split: {to_split!r} is not a name. Give one such as test.")
+    split = to_split and split_name(to_split)
+    settings = parse_settings(format, max_shard_size, workers, keep, keywords)
+    with silenced(quiet), connected(scheduler) as cluster:
+        settings = replace(
+            settings, strict=strict, cluster=cluster, quiet=quiet, allow_loss=allow_loss
+        )
+        outcome = run_update(
+            dataset,
+            storage_options,
+            settings,
+            lambda update: Addition(update, listings, split).run(),
+        )
+    return result_of(outcome)
+
+
+def _by_name(sources: Any, name: str | None) -> dict[str, Any]:
+    given = list(sources) if isinstance(sources, list | tuple | Iterator) else [sources]
+    if not given:
+        raise UsageError("There is no source to add. Name at least one.")
+    if name is not None and len(given) > 1:
+        raise UsageError(f"--name is for one source, and there are {len(given)}. Add each alone.")
+    found: dict[str, Any] = {}
+    for source in given:
+        own = default_name(source) if name is None else unicodedata.normalize("NFC", str(name))
+        require_usable(own, found)
+        if os.fspath(found.setdefault(own, source)) != os.fspath(source):
+            raise UsageError(
+                f"{found[own]} and {source} would both be called {shown(own)}, and one would "
+                "replace the other. Add each alone, with --name."
+            )
+    return found

@@ -1,0 +1,131 @@
+"""`cocoshard info`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.progress import silenced
+from cocoshard.base.values import Record
+from cocoshard.dataset import paths
+from cocoshard.dataset.opening import Dataset, open_dataset
+from cocoshard.dataset.sources import covered_rows
+from cocoshard.pipeline.source_names import UNNAMED
+from cocoshard.schema.widening import OBJECT_LISTS
+
+
+@dataclass(frozen=True)
+class InfoResult:
+    """What a dataset holds.
+
+    Attributes:
+        dataset: Where it is.
+        version: The number of this version.
+        rows: The number of rows in each split.
+        objects: The number of objects in all splits.
+        classes: For each class, in the order of their indices, its objects and segments by split.
+        columns: Each column's type.
+        sources: For each source, its `name`, the `rows` that it owns, its images that a later one
+            has `covered`, its annotation `files` and its `options`.
+        versions: For this one and each that is kept, newest first: its `version`, its `rows` and
+            the `summary` of what it did.
+        size: Bytes in the data files, in every format.
+        keep: How many earlier versions are kept.
+        kept_size: Bytes in the files that only those have.
+
+    Example:
+        >>> cocoshard.info("out").rows
+        {'train': 24, 'validation': 8, 'test': 8}
+    """
+
+    dataset: str
+    version: int
+    rows: dict[str, int]
+    objects: int
+    classes: dict[str, dict[str, int]]
+    columns: dict[str, str]
+    sources: tuple[dict[str, Any], ...]
+    versions: tuple[dict[str, Any], ...]
+    size: int
+    keep: int
+    kept_size: int
+
+
+def info(
+    dataset: PathLike, *, storage_options: StorageOptions = None, quiet: bool = False
+) -> InfoResult:
+    """Describe a dataset: its splits, classes, columns, sources and versions.
+
+    Args:
+        dataset: A folder, an fsspec URL or a dataset on the Hub, or one of them with `@N`.
+        storage_options: Passed to fsspec.
+        quiet: Show no progress bars.
+
+    Example:
+        >>> list(cocoshard.info("out").columns)[:3]
+        ['image_id', 'file_name', 'image']
+    """
+    with silenced(quiet):
+        opened = open_dataset(dataset, storage_options)
+    manifest, store = opened.manifest, opened.store
+    counts, kept = manifest.class_counts(), store.sizes(paths.PRIVATE)
+    return InfoResult(
+        dataset=store.url,
+        version=manifest.generation,
+        rows=manifest.rows(),
+        objects=sum(shard.objects for shard in manifest.shards),
+        classes={
+            name: {split: own[name] for split, own in counts.items() if name in own}
+            for name in manifest.class_names
+        },
+        columns={name: _type_name(feature) for name, feature in _columns(manifest.features)},
+        sources=tuple(_sources(opened)),
+        versions=tuple(_versions(opened)),
+        size=sum(file.size for shard in manifest.shards for file in shard.files.values()),
+        keep=manifest.keep,
+        kept_size=sum(size for path, size in kept.items() if path.startswith(paths.KEPT)),
+    )
+
+
+def _columns(features: Record) -> Iterator[tuple[str, Any]]:
+    for name, feature in features.items():
+        if name in OBJECT_LISTS:
+            yield from ((f"{name}.{member}", f) for member, f in feature["feature"].items())
+        else:
+            yield name, feature
+
+
+def _type_name(feature: Any) -> str:
+    if type(feature) is list:
+        return f"list of {_type_name(feature[0])}"
+    if "feature" in feature and "_type" in feature:
+        return f"list of {_type_name(feature['feature'])}"
+    kind = feature.get("_type", "struct")
+    return str(feature["dtype"] if kind == "Value" else kind)
+
+
+def _sources(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    manifest = dataset.manifest
+    owned = Counter[str | None]({None: sum(manifest.rows().values())})
+    if manifest.sources:
+        owned = Counter(dataset.row_index["source_name"].to_pylist())
+    covered = covered_rows(dataset)
+    for name, origin in manifest.origins.items():
+        yield {
+            "name": name or origin.name or UNNAMED,
+            "rows": owned[name],
+            "covered": covered[name or ""],
+            "files": [file.path for file in origin.files],
+            "options": [text for texts in origin.options.flags().values() for text in texts],
+        }
+
+
+def _versions(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    for number in (dataset.manifest.generation, *(v.number for v in dataset.manifest.versions)):
+        with suppress(DatasetError, MissingFileError):  # A copy of a repo has only its latest.
+            manifest = dataset.at(number).manifest
+            rows = sum(manifest.rows().values())
+            yield {"version": number, "rows": rows, "summary": manifest.summary}

@@ -1,0 +1,99 @@
+"""`cocoshard restore`."""
+
+from dataclasses import dataclass
+
+from cocoshard.base.errors import UsageError
+from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.progress import silenced
+from cocoshard.dataset.commits import conflict
+from cocoshard.dataset.manifest import Manifest
+from cocoshard.dataset.opening import Dataset, open_dataset, split_version
+from cocoshard.dataset.transaction import changing
+from cocoshard.pipeline.restoring import restore_in, restored_manifest
+from cocoshard.pipeline.updating import undo_notes
+from cocoshard.storage.hub_address import find_address
+
+
+@dataclass(frozen=True)
+class RestoreResult:
+    """What `restore` did.
+
+    Attributes:
+        output: Where the dataset is.
+        restored: The number of the version that came back.
+        version: The number of the new version, which equals it.
+        rows: The number of rows in each split.
+        changes: With the names and the summary after it, as in `BuildResult`.
+        notes: Advice, which fails nothing.
+
+    Example:
+        >>> print(cocoshard.restore("grown").summary)  # doctest: +SKIP
+        no images added, 4 changed, 38 removed; class removed: goat
+    """
+
+    output: str
+    restored: int
+    version: int
+    rows: dict[str, int]
+    changes: dict[str, int]
+    classes_added: tuple[str, ...]
+    classes_removed: tuple[str, ...]
+    columns_added: tuple[str, ...]
+    columns_removed: tuple[str, ...]
+    summary: str
+    notes: tuple[str, ...] = ()
+
+
+def restore(
+    dataset: PathLike,
+    *,
+    version: int | None = None,
+    storage_options: StorageOptions = None,
+    quiet: bool = False,
+) -> RestoreResult:
+    """Make a new version of a dataset from an earlier one. This too can be undone.
+
+    Args:
+        dataset: A folder, an fsspec URL, or `hf://datasets/ORG/NAME`.
+        version: One of those that `info` lists; by default the one before the latest.
+        storage_options: Passed to fsspec.
+        quiet: Show no progress bars.
+
+    Example:
+        >>> result = cocoshard.restore("grown", version=1)
+    """
+    place, number = split_version(dataset, storage_options)
+    if version is not None and (type(version) is not int or number not in (None, version)):
+        raise UsageError(f"Name one version by its number; got {dataset} and {version!r}.")
+    number = version if number is None else number
+    latest = open_dataset(place, storage_options)
+    with silenced(quiet):
+        if find_address(place):
+            earlier = latest.at(number)
+            manifest, changes = restored_manifest(latest, earlier)
+            manifest = _push(latest, Dataset(earlier.store, manifest), quiet)
+        else:
+            with changing(latest.store) as transaction:
+                if transaction.previous != latest.manifest:
+                    raise conflict(latest.store)
+                earlier = latest.at(number)
+                manifest, changes = restored_manifest(latest, earlier)
+                manifest = restore_in(transaction, earlier, manifest)
+    url, notes = latest.store.url, list(undo_notes(latest.store.url, manifest, changes))
+    others = [v.number for v in manifest.versions if v.content != manifest.content]
+    if number is None and latest.manifest.content == manifest.content and others:
+        notes.append(
+            f"The version before had the same rows. For the last that had others, give --version "
+            f"{others[0]}."
+        )
+    numbers = (earlier.manifest.generation, manifest.generation)
+    return RestoreResult(url, *numbers, manifest.rows(), **changes.fields(), notes=tuple(notes))
+
+
+def _push(latest: Dataset, restored: Dataset, quiet: bool) -> Manifest:
+    # Imported here, because the Hub's client is slow to import.
+    from cocoshard.hub.pushing import push_dataset
+    from cocoshard.storage.hub_repo import HubSnapshot
+
+    assert isinstance(latest.store, HubSnapshot)
+    return push_dataset(restored, latest.store, quiet).plan.manifest

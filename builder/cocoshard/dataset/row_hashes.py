@@ -1,0 +1,143 @@
+"""A number for what each row says, whatever its ids, its class indices and its columns' types.
+
+Nulls and empty lists count as 0, so a new column changes no row's hash.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from cocoshard.base.values import EXACT_FLOAT
+from cocoshard.schema.arrays import Indices
+from cocoshard.schema.columns import ROW_COLUMNS, SOURCE_NAME
+from cocoshard.schema.images import NAME_KEYS
+from cocoshard.schema.widening import OBJECT_LISTS
+
+Hashes: TypeAlias = npt.NDArray[np.uint64]
+
+# Ids, and what follows from other members.
+NOT_COMPARED = ("id", "category_id", "num_keypoints", "extra")
+# Tools write these anew with each export.
+_NOT_CELLS = ROW_COLUMNS | {*NAME_KEYS, SOURCE_NAME, "flickr_url", "date_captured"}
+# A number as widening writes it in a column of text.
+_NUMBER = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?(e[-+][0-9]{2})?$"
+
+
+def cell_columns(names: Iterable[str], key_columns: Collection[str]) -> list[str]:
+    """Those of the table, and the image's other keys."""
+    return [name for name in names if name not in _NOT_CELLS and name not in key_columns]
+
+
+def of_cells(batch: pa.RecordBatch, key_columns: Collection[str]) -> Hashes:
+    names = cell_columns(batch.schema.names, key_columns)
+    return _of_members(((name, of_values(batch[name])) for name in names), batch.num_rows)
+
+
+def of_annotations(batch: pa.RecordBatch, class_names: Sequence[str]) -> Hashes:
+    """The order of an image's objects and captions does not count."""
+    names, parts = batch.schema.names, []
+    classes = of_texts(name.encode() for name in class_names)
+    for name in filter(names.__contains__, OBJECT_LISTS):
+        lists = dict(zip((m.name for m in batch[name].type), batch[name].flatten(), strict=True))
+        members = [
+            (key, classes[items.flatten().to_numpy()] if key == "category" else _items(key, items))
+            for key, items in lists.items()
+            if key not in NOT_COMPARED
+        ]
+        offsets = _offsets(lists["category"])
+        parts.append((name, _sums(_of_members(members, int(offsets[-1])), offsets)))
+    if "captions" in names:
+        captions = batch["captions"]
+        parts.append(("captions", _sums(of_values(captions.flatten()), _offsets(captions))))
+    if "panoptic_mask" in names:
+        parts.append(("panoptic_mask", of_values(batch["panoptic_mask"].flatten()[0])))
+    return _of_members(parts, batch.num_rows)
+
+
+def _items(member: str, lists: pa.Array) -> Hashes:
+    items = lists.flatten()
+    if member not in ("segmentation", "keypoints") or items.null_count:
+        return of_values(items)
+    # Polygons and keypoints are most of the numbers, and each is hashed whole.
+    runs = items.flatten() if member == "segmentation" else items
+    numbers, offsets = runs.flatten().to_numpy().view(np.uint8).data, _offsets(runs)
+    hashes = of_texts(numbers[a:b] for a, b in pairwise((8 * offsets).tolist()))
+    hashes *= (np.diff(offsets) > 0).astype(np.uint64)
+    return _of_lists(hashes, _offsets(items)) if member == "segmentation" else hashes
+
+
+def of_values(array: pa.Array) -> Hashes:
+    kind = array.type
+    if array.null_count == len(array):
+        return np.zeros(len(array), np.uint64)
+    if array.null_count:
+        hashes = np.zeros(len(array), np.uint64)
+        hashes[array.is_valid().to_numpy(zero_copy_only=False)] = of_values(array.drop_null())
+        return hashes
+    if pa.types.is_struct(kind):
+        children = zip(kind, array.flatten(), strict=True)
+        return _of_members(((m.name, of_values(child)) for m, child in children), len(array))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return _of_lists(of_values(array.flatten()), _offsets(array))
+    if kind == pa.binary():
+        return of_texts(views(array))
+    if kind == pa.string():
+        hashes, is_number = of_texts(views(array)), pc.match_substring_regex(array, _NUMBER)
+        numbers = array.filter(is_number).cast(pa.float64())
+        hashes[is_number.to_numpy(zero_copy_only=False)] = of_values(numbers)
+        return hashes
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return of_texts(str(value).lower().encode() for value in array.to_pylist())
+    values = array.to_numpy()
+    hashes = mixed(values.astype(np.float64).view(np.uint64) + np.uint64(1))
+    if pa.types.is_integer(kind) and (is_wide := np.abs(values) > EXACT_FLOAT).any():
+        hashes[is_wide] = of_texts(str(value).encode() for value in values[is_wide].tolist())
+    return hashes
+
+
+def _of_members(members: Iterable[tuple[str, Hashes]], count: int) -> Hashes:
+    hashes = np.zeros(count, np.uint64)
+    for name, own in members:
+        hashes += mixed(own * np.uint64(xxhash.xxh3_64_intdigest(name.encode()) | 1))
+    return hashes
+
+
+def views(array: pa.Array) -> list[memoryview]:
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset).tolist()
+    view = memoryview(data or b"")
+    return [view[start:end] for start, end in pairwise(bounds)]
+
+
+def _offsets(array: pa.Array) -> Indices:
+    if pa.types.is_fixed_size_list(array.type):
+        return np.arange(len(array) + 1) * int(array.type.list_size)
+    offsets: Indices = array.offsets.to_numpy().astype(np.int64)
+    return offsets - int(offsets[0])
+
+
+def of_texts(texts: Iterable[Any]) -> Hashes:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64)
+
+
+def _of_lists(items: Hashes, offsets: Indices) -> Hashes:
+    places = np.arange(len(items)) - np.repeat(offsets[:-1], np.diff(offsets))
+    return _sums(items * (2 * places + 1).astype(np.uint64), offsets)
+
+
+def _sums(items: Hashes, offsets: Indices) -> Hashes:
+    sums = np.zeros(len(items) + 1, np.uint64)
+    np.cumsum(mixed(items), out=sums[1:])
+    return np.diff(sums[offsets])
+
+
+def mixed(values: Hashes) -> Hashes:
+    """Spreads each bit over all, and leaves 0 as it is."""
+    values = (values ^ (values >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return values ^ (values >> np.uint64(29))

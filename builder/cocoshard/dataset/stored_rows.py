@@ -1,0 +1,74 @@
+"""Chosen rows of a dataset's shards, which any process that reaches the store can read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.errors import DatasetError
+from cocoshard.dataset.integrity import file_fault
+from cocoshard.dataset.manifest import File, Format
+from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.shard_reader import ShardReader
+from cocoshard.schema.arrays import Indices, indices
+from cocoshard.storage.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    store: Store
+    form: Format
+    files: tuple[File, ...]
+    # For each row, its file's place in `files` and its own place in that file.
+    file_numbers: Indices
+    places: Indices
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "StoredRows":
+        """All of them, in the order of the row index."""
+        shards, form = [s for s in dataset.manifest.shards if s.rows], dataset.manifest.main_format
+        counts = indices(shard.rows for shard in shards)
+        numbers = np.repeat(np.arange(len(shards)), counts)
+        places = np.arange(len(numbers)) - (np.cumsum(counts) - counts)[numbers]
+        return cls(dataset.store, form, tuple(s.files[form] for s in shards), numbers, places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def take(self, rows: Indices) -> "StoredRows":
+        used, numbers = np.unique(self.file_numbers[rows], return_inverse=True)
+        files = tuple(self.files[number] for number in used.tolist())
+        return replace(self, files=files, file_numbers=numbers, places=self.places[rows])
+
+    def identity(self) -> object:
+        """Differs whenever the rows do."""
+        return [[f.checksum for f in self.files], self.file_numbers.tolist(), self.places.tolist()]
+
+    def require_whole(self) -> None:
+        """A copy of damaged rows would get a checksum that vouches for the damage."""
+        for file in self.files:
+            if fault := file_fault(self.store, file):
+                raise DatasetError(
+                    f"{self.store.locate(file.path)} {fault}, so nothing was changed. Put back a "
+                    "copy of it, or go back to a whole version with `cocoshard restore`."
+                )
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """In order, a row group at a time."""
+        readers = [ShardReader(self.store, f.path, self.form, f.size) for f in self.files]
+        for run in _runs(self.file_numbers):
+            reader, places = readers[self.file_numbers[run[0]]], self.places[run]
+            starts = np.cumsum([0, *reader.group_sizes])
+            groups = np.searchsorted(starts, places, side="right") - 1
+            for part in _runs(groups):
+                number = int(groups[part[0]])
+                table, rows = reader.group(number, columns), places[part] - starts[number]
+                is_whole = np.array_equal(rows, np.arange(len(table)))
+                yield from (table if is_whole else table.take(rows)).to_batches()
+
+
+def _runs(values: Indices) -> list[Indices]:
+    """The positions of each run of equal values."""
+    runs = np.split(np.arange(len(values)), np.flatnonzero(np.diff(values)) + 1)
+    return runs if len(values) else []

@@ -1,0 +1,96 @@
+"""Earlier commits that stay readable: which ones, and where their files are."""
+
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, NoReturn
+
+from msgspec.structs import replace
+
+from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.text import listed
+from cocoshard.dataset import paths
+from cocoshard.dataset.commits import read_commit
+from cocoshard.dataset.manifest import Manifest, Version
+from cocoshard.storage.store import Stat, Store
+
+
+def versions_after(
+    previous: Manifest, manifest: Manifest, commit: str | None = None
+) -> tuple[Version, ...]:
+    """A commit that changes no row, as `write-state` does, uses up none of `keep`."""
+    if not manifest.keep:
+        return ()
+    versions = [Version(previous.generation, previous.content, commit)]
+    room = manifest.keep - (previous.content != manifest.content)
+    for version in previous.versions:
+        if room and version.content != versions[-1].content:
+            versions.append(version)
+            room -= 1
+    return tuple(versions)
+
+
+def with_history(store: Store, previous: Manifest | None, manifest: Manifest) -> Manifest:
+    versions, kept = [], set[str]()
+    for version in versions_after(previous, manifest) if previous else ():
+        with suppress(DatasetError, MissingFileError):  # Without its manifest it is gone.
+            kept.update(file.path for file in read_commit(store, version.number).files())
+            versions.append(version)
+    kept -= {file.path for file in manifest.files()}
+    return replace(manifest, versions=tuple(versions), kept=tuple(sorted(kept)))
+
+
+def find_version(url: str, latest: Manifest, number: int | None) -> Version:
+    """With no number, the one before the latest."""
+    if found := [v for v in latest.versions if number in (None, v.number)]:
+        return found[0]
+    numbers = listed(map(str, [latest.generation, *(v.number for v in latest.versions)]), 20)
+    if number is None:
+        fault = "has no earlier version" if latest.generation == 1 else "keeps no earlier version"
+    elif 0 < number < latest.generation:
+        fault = f"no longer keeps version {number}"
+    else:
+        fault = f"has no version {number}"
+    raise DatasetError(
+        f"{url} {fault}. The versions that it has: {numbers}. With --keep N, a build or an add "
+        "keeps N from then on."
+    )
+
+
+class VersionStore(Store):
+    """Shows an earlier version's files under the names that they had. It is only read."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store, self.url, self.threads = store, store.url, store.threads
+        present = store.sizes(paths.PRIVATE)
+        places = {file.path: paths.kept_path(file.path) for file in manifest.files()}
+        self._places = {path: place for path, place in places.items() if place in present}
+
+    def place_of(self, path: str) -> str:
+        return self._places.get(path, path)
+
+    def locate(self, path: str = "") -> str:
+        return self._store.locate(self.place_of(path))
+
+    def walk(
+        self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[str, Stat]]:
+        yield from self._store.walk(folder, enter)
+        kept = dict(self._store.walk(paths.PRIVATE, lambda _: False))
+        for path, place in self._places.items():
+            if posixpath.dirname(path) == folder and place in kept:
+                yield path, kept[place]
+
+    def stat(self, path: str) -> Stat | None:
+        return self._store.stat(self.place_of(path))
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        return self._store.read(self.place_of(path), start, end)
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._store.open(self.place_of(path))
+
+    def _refuse(self, *_arguments: object, **_keywords: object) -> NoReturn:
+        raise DatasetError(f"An earlier version of {self.url} cannot be changed. Restore it first.")
+
+    write = create = workspace = put = move = copy = delete = delete_folder = _refuse
