@@ -22,10 +22,11 @@ from support.readers import command, run
 from support.s3 import IS_MINIO
 from support.sources import edit_json, picture, snapshot
 from support.versions import SHARD_SIZE, assert_finished, assert_no_mixture, by_split, write_version
+from support.weeks import Shot, seen_in, write_week
 
 OPTIONS = {"format": "both", "max_shard_size": SHARD_SIZE}
 FLAGS = ["--format", "both", "--max-shard-size", SHARD_SIZE]
-WRITES = ("write", "create", "put", "move", "delete", "delete_folder")
+WRITES = ("write", "create", "put", "move", "copy", "copy", "delete", "delete_folder")
 READS = ("walk", "stat", "read", "open", "workspace")
 
 
@@ -126,9 +127,9 @@ def test_a_store_that_fails_at_any_operation(tmp_path, where, change, record_pro
     record_property("stopping points", k - 1)
 
 
-def start_build(place, version, until):
+def start(place, words, until):
     process = subprocess.Popen(
-        command("build", place.sources[version], place.url, *place.flags),
+        words,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         # A shell starts its background jobs with Ctrl-C ignored.
@@ -149,7 +150,8 @@ def test_a_build_that_is_killed(tmp_path, where, sent, status):
         version, phase = (generation - 1) % 2, rng.randrange(2)
         # Publishing is brief, so half of the kills are timed from the commit.
         signs = (f".cocoshard/staging/{generation}", f".cocoshard/manifests/{generation:08d}.json")
-        with start_build(place, version, signs[phase]) as process:
+        words = command("build", place.sources[version], place.url, *place.flags)
+        with start(place, words, signs[phase]) as process:
             time.sleep(rng.uniform(0, window[phase]))
             process.send_signal(sent)
             errors = process.stderr.read()
@@ -165,6 +167,130 @@ def test_a_build_that_is_killed(tmp_path, where, sent, status):
         if kills == wanted:
             break
     assert kills == wanted
+
+
+class Growing(Place):
+    """After `add`, the first week is deleted, so that the dataset has the only copy."""
+
+    def __init__(self, tmp_path, bucket, change):
+        self.tmp_path, self.bucket, self.change = tmp_path, bucket, change
+        self.url = bucket.url("out") if bucket else str(tmp_path / "out")
+        self.storage = {"storage_options": bucket.options} if bucket else {}
+        self.flags = bucket.flags if bucket else []
+        self.week = write_week(tmp_path / "w2", [Shot(2, [("owl", 5)]), Shot(3)])
+        self.start = tmp_path / "start"
+        cocoshard.add(self.start, write_week(tmp_path / "w1", [Shot(1), Shot(2)]), format="both")
+        shutil.rmtree(tmp_path / "w1")
+        done = shutil.copytree(self.start, tmp_path / "done")
+        cocoshard.add(done, self.week)
+        self.old, self.new = by_split(self.start), by_split(done)
+        assert [len(rows["train"]) for rows in (self.old, self.new)] == [2, 3]
+        self.words, self.generation = ["add", self.url, self.week], 2
+        if change == "restore":
+            self.start, self.old, self.new = done, self.new, self.old
+            self.words, self.generation = ["restore", self.url, "--version", 1], 3
+
+    def reset(self):
+        self.clear()
+        if self.bucket:
+            self.bucket.upload(self.start, "out")
+        else:
+            shutil.copytree(self.start, self.url)
+
+    def act(self):
+        if self.change == "add":
+            return cocoshard.add(self.url, self.week, workers=1, **self.storage)
+        return cocoshard.restore(self.url, version=1, **self.storage)
+
+    def assert_done_and_undoable(self):
+        folder = self.folder()
+        assert_finished(folder, self.new)
+        cocoshard.restore(copy := shutil.copytree(folder, self.tmp_path / "undone"))
+        assert by_split(copy) == self.old
+        shutil.rmtree(copy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["add", "restore"])
+def test_a_store_that_fails_at_any_operation_of_add_or_restore(tmp_path, where, change):
+    if where and not IS_MINIO:
+        pytest.skip("takes minutes on moto; .ci/run does it on MinIO")
+    place, judged, written = Growing(tmp_path, where, change), set(), None
+    for k in itertools.count(1):
+        if written != 0:
+            place.reset()
+        with pytest.MonkeyPatch.context() as patch:
+            operations = fail_from(patch, place, k)
+            try:
+                place.act()
+            except cocoshard.CocoshardError:
+                written = len(set(operations[: k - 1]) & {*WRITES, "workspace"})
+            else:
+                assert len(operations) < k, "a failure was swallowed"
+                break
+        # A lease is named by its time.
+        state = frozenset(i for i in snapshot(place.folder()).items() if "lease-" not in i[0])
+        if written and state not in judged:
+            judged.add(state)
+            assert_no_mixture(tmp_path / "out", place.old, place.new)
+            place.act()
+            place.assert_done_and_undoable()
+    assert len(judged) > 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["add", "restore"])
+def test_an_add_or_a_restore_that_is_killed(tmp_path, where, change):
+    place, rng, kills = Growing(tmp_path, where, change), random.Random(0), 0
+    number, window = place.generation, [0.05, 0.2 if where else 0.005]
+    signs = (f".cocoshard/staging/{number}", f".cocoshard/manifests/{number:08d}.json")
+    for _ in range(60):
+        place.reset()
+        phase = kills % 2
+        with start(place, command(*place.words, *place.flags), signs[phase]) as process:
+            time.sleep(rng.uniform(0, window[phase]))
+            process.kill()
+        if place.has(signs[0]):
+            kills += 1
+        else:
+            window[phase] /= 2
+        assert_no_mixture(place.folder(), place.old, place.new)
+        place.act()
+        place.assert_done_and_undoable()
+        if kills == 6:
+            break
+    assert kills == 6
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_a_stopped_restore_that_is_run_again_does_not_undo_itself(tmp_path, monkeypatch):
+    place = Growing(tmp_path, None, "restore")
+    place.reset()
+    before(monkeypatch, "move", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        cocoshard.restore(place.url)
+    assert cocoshard.restore(place.url).version == 3
+    place.assert_done_and_undoable()
+
+
+def test_of_two_adds_at_once_one_wins_and_the_other_can_be_run_again(tmp_path, where, monkeypatch):
+    place, barrier = Growing(tmp_path, where, "add"), threading.Barrier(2, timeout=60)
+    place.reset()
+    weeks = [write_week(tmp_path / f"w{n}", [Shot(n)]) for n in (4, 5)]
+    kind = S3Store if where else LocalStore
+    real = kind.create
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(kind, "create", lambda *given: (barrier.wait(), real(*given))[1])
+        adds = [pool.submit(cocoshard.add, place.url, week, **place.storage) for week in weeks]
+        errors = [future.exception() for future in adds]
+    loser = 1 - errors.index(None)
+    assert "Conflict" in str(errors[loser])
+    assert seen_in(place.folder()).keys() == {1, 2, 5 - loser}
+    cocoshard.add(place.url, weeks[loser], **place.storage)
+    assert seen_in(place.folder()).keys() == {1, 2, 4, 5}
 
 
 def before(patch, operation, action, when=lambda path: True):
@@ -288,7 +414,7 @@ def test_a_source_that_changes_during_a_build_is_an_error(tmp_path, monkeypatch,
     ("damage", "message"),
     [
         (
-            lambda text: text.replace('"format_version":1', '"format_version":2'),
+            lambda text: text.replace('"format_version":1', '"format_version":3'),
             "Upgrade cocoshard",
         ),
         (lambda text: text[:200], "damaged"),

@@ -65,14 +65,20 @@ def changes_between(old, new):
 
 def some_shots(rng, before):
     kept = [shot for shot in before if rng.random() < 0.8]
-    shades = rng.sample(sorted(set(range(12)) - {s.shade for s in kept}), 1 if kept else 4) if len(kept) < 12 else []
+    shades = (
+        rng.sample(sorted(set(range(12)) - {s.shade for s in kept}), 1 if kept else 4)
+        if len(kept) < 12
+        else []
+    )
     splits = rng.choice([[None], ["train", "test"]]) if not kept else [s.split for s in kept]
     values = rng.choice([None, [1, 2], [2, 0.5], [1, "dry"]])
     shots = []
     for shot in [*kept, *(Shot(shade, None, rng.choice(splits)) for shade in shades)]:
         if shot.objects is None or rng.random() < 0.3:
             labels = rng.choices(["cat", "dog", "owl", "yak"], k=rng.randrange(3))
-            shot = shot._replace(objects=tuple((c, rng.randrange(3) + 10 * n) for n, c in enumerate(labels)))
+            shot = shot._replace(
+                objects=tuple((c, rng.randrange(3) + 10 * n) for n, c in enumerate(labels))
+            )
         if shot.split and rng.random() < 0.15:
             shot = shot._replace(split=rng.choice(["train", "test"]))
         shots.append(shot._replace(cells=values and {"v": values[shot.shade % 2]}))

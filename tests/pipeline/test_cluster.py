@@ -12,10 +12,12 @@ from aiobotocore.session import AioSession
 from distributed import Client
 
 import cocoshard
+from cocoshard.dataset.shard_reader import ShardReader
 from cocoshard.storage.s3 import S3Store
 from support.readers import parquet_rows, run
 from support.s3 import free_port, wait_for_port
 from support.versions import SHARD_SIZE, by_split, write_version
+from support.weeks import Shot, seen_in, write_week
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +48,20 @@ def test_the_command_builds_on_a_cluster(cluster, shared_sample, shared_dataset,
     done = run("build", shared_sample, out, "--scheduler", cluster[0].scheduler.address)
     assert (done.returncode, done.stderr) == (0, "")
     assert parquet_rows(out) == parquet_rows(shared_dataset)
+
+
+def test_an_add_merges_old_and_new_rows_on_a_cluster(cluster, bucket, tmp_path, monkeypatch):
+    options = {"storage_options": bucket.options, "scheduler": cluster[0]}
+    cocoshard.add(bucket.url("out"), write_week(tmp_path / "w1", [Shot(1), Shot(2)]), **options)
+    monkeypatch.setattr(ShardReader, "_open", None)  # The client must read no shard.
+    later = write_week(tmp_path / "w2", [Shot(2, [("owl", 5)]), Shot(3)])
+    cocoshard.add(bucket.url("out"), later, **options)
+    seen = seen_in(bucket.download("out", tmp_path / "out"))
+    assert [row[:2] for row in seen.values()] == [
+        ("w1", (("cat", 1),)),
+        ("w2", (("owl", 5),)),
+        ("w2", (("cat", 1),)),
+    ]
 
 
 def test_what_workers_cannot_reach_is_refused_before_any_work(cluster, shared_sample, bucket, out):

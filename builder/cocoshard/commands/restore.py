@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
+from cocoshard.dataset import paths
+from cocoshard.dataset.changes import Changes
 from cocoshard.dataset.commits import conflict
 from cocoshard.dataset.manifest import Manifest
 from cocoshard.dataset.opening import Dataset, open_dataset, split_version
@@ -69,25 +71,34 @@ def restore(
     latest = open_dataset(place, storage_options)
     with silenced(quiet):
         if find_address(place):
-            earlier = latest.at(number)
-            manifest, changes = restored_manifest(latest, earlier)
+            manifest, changes = restored_manifest(latest, earlier := latest.at(number))
             manifest = _push(latest, Dataset(earlier.store, manifest), quiet)
+            restored = earlier.manifest.generation
         else:
-            with changing(latest.store) as transaction:
-                if transaction.previous != latest.manifest:
-                    raise conflict(latest.store)
-                earlier = latest.at(number)
-                manifest, changes = restored_manifest(latest, earlier)
-                manifest = restore_in(transaction, earlier, manifest)
+            manifest, changes, restored = _in_store(latest, number)
     url, notes = latest.store.url, list(undo_notes(latest.store.url, manifest, changes))
     others = [v.number for v in manifest.versions if v.content != manifest.content]
-    if number is None and latest.manifest.content == manifest.content and others:
+    is_idle = manifest != latest.manifest and manifest.content == latest.manifest.content
+    if number is None and is_idle and others:
         notes.append(
             f"The version before had the same rows. For the last that had others, give --version "
             f"{others[0]}."
         )
-    numbers = (earlier.manifest.generation, manifest.generation)
+    numbers = (restored, manifest.generation)
     return RestoreResult(url, *numbers, manifest.rows(), **changes.fields(), notes=tuple(notes))
+
+
+def _in_store(latest: Dataset, number: int | None) -> tuple[Manifest, Changes, int]:
+    store, now = latest.store, latest.manifest
+    is_unfinished = bool(store.sizes(paths.staging_folder(now.generation)))
+    with changing(store) as transaction:
+        if transaction.previous != now:
+            raise conflict(store)
+        # A restore that was stopped is run again to finish it, and must not undo itself.
+        if now.restored and (number == now.restored or (number is None and is_unfinished)):
+            return now, restored_manifest(latest, latest)[1], now.restored
+        manifest, changes = restored_manifest(latest, earlier := latest.at(number))
+        return restore_in(transaction, earlier, manifest), changes, earlier.manifest.generation
 
 
 def _push(latest: Dataset, restored: Dataset, quiet: bool) -> Manifest:

@@ -174,6 +174,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     retired: tuple[str, ...] = ()
     # What the commit did, in words.
     summary: str = ""
+    # The version that it brought back, if it did.
+    restored: int | None = None
     keep: int = 1
     # The newest first, and those of their files that this commit does not have.
     versions: tuple[Version, ...] = ()
@@ -204,7 +206,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def says_the_same(self, other: "Manifest") -> bool:
         """Apart from its place in the dataset's history."""
-        own = ("generation", "fingerprint", "retired", "summary", "versions", "kept")
+        own = ("generation", "fingerprint", "retired", "summary", "restored", "versions", "kept")
         return self == msgspec.structs.replace(other, **{n: getattr(self, n) for n in own})
 
     @property

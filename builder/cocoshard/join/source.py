@@ -51,7 +51,7 @@ class Source:
     notes: tuple[str, ...]
     # The JSON files and tables that all of this was read from.
     inputs: tuple[Entry, ...]
-    # A number for each object's id, if each has one that no other has.
+    # A number for each object's id, sorted; None unless each has one that no other image has.
     object_ids: Indices | None = None
 
     @property

@@ -62,9 +62,12 @@ def _held_by(dataset: Dataset | None) -> _Held:
             f"{dataset.store.url} has lost its row index and some of its shards, so nothing was "
             "changed. `cocoshard verify` names them, and `cocoshard restore` goes back."
         )
+    problems = []
+    with suppress(DatasetError, MissingFileError):  # No row depends on them.
+        problems = dataset.problems()
     if manifest.sources:
         sources = {source.name: source for source in manifest.sources}
-        return _Held(sources, manifest.shards, index, dataset.tables(), dataset.problems())
+        return _Held(sources, manifest.shards, index, dataset.tables(), problems)
     name = manifest.origin.name if is_usable(manifest.origin.name) else UNNAMED
     source = AddedSource(name, "", features_of(dataset.schema(), ()), manifest.origin)
     owners = pa.array([name] * len(index), pa.string())
@@ -73,7 +76,7 @@ def _held_by(dataset: Dataset | None) -> _Held:
         tuple(msgspec.structs.replace(s, source_keys={name: s.key}) for s in manifest.shards),
         index.set_column(SCHEMA.get_field_index("source_name"), "source_name", owners),
         in_folder(dataset.tables(), name),
-        [(replace(problem, source=name), key) for problem, key in dataset.problems()],
+        [(replace(problem, source=name), key) for problem, key in problems],
         name,
     )
 

@@ -114,7 +114,7 @@ class MergePlanner:
                 # Without the classes, which other sources add to.
                 keys[name] = shard_key(own, replace(conversion, class_names=()))
                 if keys[name] != old_keys.get(name):
-                    firsts = self._ids.reserve(own.object_counts())
+                    firsts = self._ids.reserve(arrival, own.object_counts())
                     keeps = self._ids.keeps_object_ids(arrival)
                     part = JoinedRows(own, conversion)
                     arriving.append(Arriving(name, part, indices(found), firsts, keeps))

@@ -219,12 +219,13 @@ class _Merge:
 
 def _known_ids(claims: Sequence[Claim], source: str, new: Record) -> dict[int, Any]:
     """By an arriving object's place, the id that it has in the dataset already."""
+    claim = next((claim for claim in claims if claim.source == source), claims[0])
     # A source's own ids say something only of its own objects.
-    is_own = claims[0].source == source
+    is_own = claim.source == source
 
     def outlines(objects: Record) -> list[Outline]:
         ids = objects["id"] if is_own else [None] * len(objects["id"])
         return list(map(Outline, objects["category"], objects["bbox"], ids))
 
-    pairs = pair_objects(outlines(claims[0].row["objects"]), outlines(new))
-    return {place: claims[0].object_ids[old] for place, old in pairs.items()}
+    pairs = pair_objects(outlines(claim.row["objects"]), outlines(new))
+    return {place: claim.object_ids[old] for place, old in pairs.items()}

@@ -21,6 +21,7 @@ class IdCounter:
     def __init__(self, old: Dataset | None, first: Arrival | None) -> None:
         """The `first` source of a new dataset keeps its own ids, where they differ."""
         self._keeps_images = self._keeps_objects = None
+        self._has_shared_ids = False
         if old:
             self.next = old.manifest.next_ids or _after_built(old)
             return
@@ -30,6 +31,7 @@ class IdCounter:
             self._keeps_images, images = first, _numbers(source.rows.ids)
         if source.object_ids is not None:
             self._keeps_objects, objects = first, source.object_ids
+            self._has_shared_ids = bool((objects[1:] == objects[:-1]).any())
         self.next = NextIds(_first_free(images), _first_free(objects))
 
     def name_images(self, places: Sequence[Place], as_text: bool) -> None:
@@ -44,8 +46,10 @@ class IdCounter:
     def keeps_object_ids(self, arrival: Arrival) -> bool:
         return arrival is self._keeps_objects
 
-    def reserve(self, counts: Indices) -> Indices:
-        """The first of a run of object ids for each count."""
+    def reserve(self, arrival: Arrival, counts: Indices) -> Indices:
+        """The first of a run of object ids for each of its rows."""
+        if self.keeps_object_ids(arrival) and not self._has_shared_ids:
+            counts = np.zeros_like(counts)
         firsts = self.next.object + np.cumsum(counts) - counts
         self.next = NextIds(self.next.image, self.next.object + int(counts.sum()))
         return firsts

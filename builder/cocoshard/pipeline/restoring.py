@@ -26,7 +26,9 @@ def restored_manifest(latest: Dataset, earlier: Dataset) -> tuple[Manifest, Chan
         else None
     )
     summary = f"restore {then.generation}: {changes.summary()}"
-    return msgspec.structs.replace(then, keep=now.keep, next_ids=next_ids, summary=summary), changes
+    return msgspec.structs.replace(
+        then, keep=now.keep, next_ids=next_ids, summary=summary, restored=then.generation
+    ), changes
 
 
 def restore_in(transaction: Transaction, earlier: Dataset, manifest: Manifest) -> Manifest:

@@ -1,0 +1,80 @@
+"""Adding, comparing and restoring in a repo, whose history holds the versions."""
+
+import shutil
+import uuid
+
+import pytest
+
+from cocoshard import CocoshardError
+from support.hub import hub_client, hub_server
+from support.weeks import Shot, seen_of, write_week
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with hub_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(hub, tmp_path_factory):
+    with hub_client(hub, tmp_path_factory.mktemp("home")) as client:
+        yield client
+
+
+@pytest.fixture
+def repo():
+    return f"acme/set-{uuid.uuid4().hex[:8]}"
+
+
+def owners(client, repo):
+    seen = seen_of(client.stock_rows(repo), ["cat", "owl"])
+    return {shade: (row.source, row.objects[0][0]) for shade, row in seen.items()}
+
+
+def test_a_repo_grows_and_goes_back(hub, client, repo, tmp_path):
+    url = f"hf://datasets/{repo}"
+    client.build(write_week(tmp_path / "w1", [Shot(1), Shot(2)]), url)
+    shutil.rmtree(tmp_path / "w1")
+    later = write_week(tmp_path / "w2", [Shot(2, [("owl", 1)]), Shot(3)])
+    assert client.add(url, later).changes == {"added": 1, "removed": 0, "changed": 1, "moved": 0}
+    assert owners(client, repo) == {1: ("w1", "cat"), 2: ("w2", "owl"), 3: ("w2", "cat")}
+    files = hub.repos[repo].files
+    client.add(url, later)
+    assert hub.repos[repo].files == files
+    assert client.diff(url).images[0]["details"] == ["1 object relabelled (cat to owl)"]
+    assert client.info(f"{url}@1").rows == {"train": 2}
+    assert client.verify(url, against=later).differences == ()
+    assert client.restore(url).version == 3
+    assert owners(client, repo) == {1: (None, "cat"), 2: (None, "cat")}
+    client.restore(url)
+    assert len(owners(client, repo)) == 3
+
+
+def test_a_push_says_that_it_takes_away_what_was_added_on_the_hub(client, repo, tmp_path, out):
+    client.add(out, write_week(tmp_path / "w1", [Shot(1)]))
+    client.push(out, repo)
+    client.add(f"hf://datasets/{repo}", write_week(tmp_path / "w2", [Shot(2)]))
+    assert "had w2, which this push took away" in client.push(out, repo).notes[0]
+
+
+@pytest.mark.parametrize("route", ["create", "commit"])
+def test_an_add_that_is_overtaken_loses_nothing(hub, client, repo, tmp_path, route):
+    url, weeks = (
+        f"hf://datasets/{repo}",
+        [write_week(tmp_path / f"w{n}", [Shot(n)]) for n in (1, 2)],
+    )
+    with hub_client(hub, tmp_path / "home") as other:
+
+        def overtake():
+            hub.lock.release()  # The stand-in answers one request at a time.
+            try:
+                other.add(url, weeks[0])
+            finally:
+                hub.lock.acquire()
+
+        hub.on(route, overtake)
+        with pytest.raises(CocoshardError, match="Conflict"):
+            client.add(url, weeks[1])
+    client.add(url, weeks[1])
+    assert owners(client, repo) == {1: ("w1", "cat"), 2: ("w2", "cat")}
