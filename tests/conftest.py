@@ -19,9 +19,17 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_XET="1",
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    NO_GCE_CHECK="true",
+    # With it, gcsfs asks a service that the emulator does not have what kind a bucket is.
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    AWS_CONFIG_FILE=f"{_HOME}/aws-config",
     COCOSHARD_CACHE=f"{_HOME}/cocoshard",
 )
-for _name in ("HF_TOKEN", "AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE"):
+for _name in (
+    *("HF_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "AWS_PROFILE", "AWS_SESSION_TOKEN"),
+    *("AWS_MAX_ATTEMPTS", "AWS_REQUEST_CHECKSUM_CALCULATION", "AZURE_STORAGE_CONNECTION_STRING"),
+):
     os.environ.pop(_name, None)
 
 import pytest  # noqa: E402

@@ -9,11 +9,15 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, NamedTuple
 
 from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.files.cache import hub_copy
 from cocoshard.files.tree import BLOCK_BYTES, Entry, is_as_listed, is_junk_folder, path_parts
 from cocoshard.storage.faults import explained
+from cocoshard.storage.locations import open_parent
+from cocoshard.storage.remote import HubFolder
 from cocoshard.storage.store import Stat, Store
 
 _HEADER = struct.Struct("<4s22xHH")
@@ -37,6 +41,16 @@ class Archive:
     store: Store
     name: str
     stat: Stat
+
+    @cached_property
+    def _readable(self) -> tuple[Store, str]:
+        """The Hub allows too few requests for one an image, so each machine keeps a copy."""
+        if isinstance(self.store, HubFolder):
+            return open_parent(hub_copy(self.store, self.name, self.stat))
+        return self.store, self.name
+
+    def __reduce__(self) -> tuple[type["Archive"], tuple[Store, str, Stat]]:
+        return Archive, (self.store, self.name, self.stat)
 
     def entries(self, unreadable: dict[str, str]) -> list[Entry]:
         with self._opened(self.store.locate(self.name)) as file, zipfile.ZipFile(file) as archive:
@@ -67,9 +81,10 @@ class Archive:
         member: Member = entry.address
         end = member.offset + member.packed_size
         with self._guarded(self.locate(entry)):
-            data = self.store.read(self.name, member.offset, end + _HEADER_GUESS)
+            store, name = self._readable
+            data = store.read(name, member.offset, end + _HEADER_GUESS)
             if (header_size := _header_size(data)) > _HEADER_GUESS:
-                data = self.store.read(self.name, member.offset, end + header_size)
+                data = store.read(name, member.offset, end + header_size)
             packed = io.BytesIO(data)
             packed.seek(header_size)
             return b"".join(_unpacked(packed, entry))
@@ -85,7 +100,8 @@ class Archive:
 
     @contextmanager
     def _opened(self, location: str) -> Iterator[IO[bytes]]:
-        with self._guarded(location), self.store.open(self.name) as file:
+        store, name = self._readable
+        with self._guarded(location), store.open(name) as file:
             yield file
 
     @contextmanager

@@ -1,8 +1,10 @@
-"""Downloads and tar files, made ready once and kept in the cache while they are current."""
+"""Downloads and tar files, made ready once. The cache keeps one copy of each: the current one."""
 
+import base64
 import filecmp
 import os
 import posixpath
+import re
 import shutil
 import stat as modes
 import tarfile
@@ -11,26 +13,32 @@ import urllib.parse
 import urllib.request
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.client import IncompleteRead
 from pathlib import Path
 from typing import IO, Any
 
 from cocoshard.base import limits
-from cocoshard.base.errors import SourceError, StorageError
+from cocoshard.base.errors import SourceChangedError, SourceError, StorageError
 from cocoshard.base.problems import Note
 from cocoshard.base.progress import progress
 from cocoshard.base.text import human_size, is_unicode
+from cocoshard.base.urls import split_login, without_secrets
 from cocoshard.base.values import digest, dumps, loads
 from cocoshard.base.version import VERSION
-from cocoshard.files.tree import path_parts
-from cocoshard.storage.faults import explained, retrying
+from cocoshard.files.tree import is_as_listed, path_parts
+from cocoshard.storage.faults import Backoff, explained, retrying
+from cocoshard.storage.remote import HubFolder
 from cocoshard.storage.store import Stat, Store
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _CONDITIONS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
 _CHECK_SECONDS = 10
+# The parts of a signed URL's query that are new each time it is signed: S3's, Google's, Azure's.
+_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|s[et]|sk[et])=[^&]*"
+)
 
 
 def cache_folder() -> str:
@@ -40,13 +48,14 @@ def cache_folder() -> str:
 
 def download(url: str, note: Note) -> str:
     """The local path of what a URL holds, fetched again unless its headers show no change."""
-    address = urllib.parse.urlsplit(url)
-    name = (path_parts(urllib.parse.unquote(address.path)) or ["download"])[-1]
-    # A query string often holds a token, which must stay out of messages.
-    public = f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path}"
-    with explained("download", public), _cache_entry(digest(url), name) as path:
+    public = without_secrets(url)
+    name = (path_parts(urllib.parse.unquote(urllib.parse.urlsplit(public).path)) or ["download"])[
+        -1
+    ]
+    key = digest(_SIGNATURE.sub("", split_login(url)[0]))
+    with explained("download", public), _cache_entry(key, name) as path:
         if not os.path.exists(path):
-            retrying(lambda: _fetch(url, public, path, {}))
+            Backoff().run(lambda: _fetch(url, public, path, {}))
             return path
         try:
             with explained("download", public):
@@ -61,19 +70,27 @@ def _refresh(url: str, public: str, path: str) -> None:
     with suppress(OSError, ValueError):
         known = loads(_headers_file(path).read_bytes())
     # A signed URL may allow only GET, and then that is made conditional.
-    with suppress(urllib.error.HTTPError):
-        request = urllib.request.Request(url, method="HEAD")
-        with urllib.request.urlopen(request, timeout=_CHECK_SECONDS) as reply:
-            if known and known == _validators(reply):
-                return
-            known = {}
+    with suppress(urllib.error.HTTPError), _ask("HEAD", url, {}, _CHECK_SECONDS) as reply:
+        if known and known == _validators(reply):
+            return
+        known = {}
     _fetch(url, public, path, known)
+
+
+def _ask(method: str, url: str, headers: dict[str, str], timeout: float) -> Any:
+    # A token may stand alone in the user's place.
+    url, login = split_login(re.sub(r"^(\w+://[^/:@?]+)@", r"\1:@", url))
+    request = urllib.request.Request(url, headers=headers, method=method)
+    if login:  # It must not follow a redirect, which may lead to another server.
+        secret = base64.b64encode(":".join(login.values()).encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {secret}")
+    return urllib.request.urlopen(request, timeout=timeout)
 
 
 def _fetch(url: str, public: str, path: str, known: dict[str, str]) -> None:
     conditions = {asked: known[header] for header, asked in _CONDITIONS.items() if header in known}
     try:
-        reply = urllib.request.urlopen(urllib.request.Request(url, headers=conditions), timeout=60)
+        reply = _ask("GET", url, conditions, 60)
     except urllib.error.HTTPError as error:
         if error.code == 304 and known:
             return
@@ -81,7 +98,7 @@ def _fetch(url: str, public: str, path: str, known: dict[str, str]) -> None:
             raise
         raise StorageError(
             f"Cannot download {public}: the server answered {error.code} {error.reason}. "
-            "Check the URL."
+            f"Check the URL{' and its password or token' * (error.code in (401, 403))}."
         ) from None
     size, partial = int(reply.headers.get("Content-Length") or 0), f"{path}.partial"
     with reply:
@@ -92,10 +109,7 @@ def _fetch(url: str, public: str, path: str, known: dict[str, str]) -> None:
                 advance(file.write(block))
             if file.tell() < size:
                 raise IncompleteRead(b"", size - file.tell())
-    if os.path.exists(path) and filecmp.cmp(partial, path, shallow=False):
-        os.remove(partial)  # The old copy's times tell a rebuild that nothing has changed.
-    else:
-        os.replace(partial, path)
+    _supersede(path, partial)
     _headers_file(path).write_text(dumps(_validators(reply)))
 
 
@@ -109,20 +123,45 @@ def _headers_file(path: str) -> Path:
     return Path(f"{os.path.dirname(path)}.headers")
 
 
+def _supersede(path: str, partial: str) -> None:
+    if os.path.exists(path) and filecmp.cmp(partial, path, shallow=False):
+        os.remove(partial)  # The old copy's times tell its readers that nothing has changed.
+    else:
+        os.replace(partial, path)
+
+
+def _copy_of(store: Store, name: str, stat: Stat, ending: str, make: Callable[[str], None]) -> str:
+    """The local path of what `make` writes for a file, which it does again if the file changes."""
+    location, state = store.locate(name), digest([VERSION, *stat])
+    with _cache_entry(digest(ascii(location)), posixpath.basename(name) + ending) as path:
+        made_from = Path(f"{os.path.dirname(path)}.state")
+        if not (os.path.exists(path) and made_from.exists() and made_from.read_text() == state):
+            made_from.unlink(missing_ok=True)
+            make(f"{path}.partial")
+            if not is_as_listed(store, name, *stat):
+                raise SourceChangedError.about(location)
+            _supersede(path, f"{path}.partial")
+            made_from.write_text(state)
+        return path
+
+
+def hub_copy(store: HubFolder, name: str, stat: Stat) -> str:
+    with explained("download", store.locate(name)):
+        return _copy_of(store, name, stat, "", lambda path: store.fetch(name, path))
+
+
 def repack_tar(store: Store, name: str, stat: Stat) -> str:
     """The local path of a zip with a tar's files: a tar cannot be read out of order."""
     location = store.locate(name)
+
+    def repack(path: str) -> None:
+        with store.open(name) as file, zipfile.ZipFile(path, "w") as target:
+            links = _copy_files(file, target, location)
+        _copy_linked(path, links)
+
     try:
-        with (
-            explained("unpack", location),
-            _cache_entry(digest([VERSION, location, *stat]), f"{name}.zip") as path,
-        ):
-            if not os.path.exists(path):
-                with store.open(name) as file, zipfile.ZipFile(f"{path}.partial", "w") as target:
-                    links = _copy_files(file, target, location)
-                _copy_linked(f"{path}.partial", links)
-                os.replace(f"{path}.partial", path)
-            return path
+        with explained("unpack", location):
+            return _copy_of(store, name, stat, ".zip", repack)
     except (tarfile.TarError, EOFError, zlib.error, UnicodeError) as error:
         raise SourceError(
             f"{location} is a damaged or cut-off archive ({error}). Download or pack it again."
@@ -189,4 +228,8 @@ def _cache_entry(key: str, name: str) -> Iterator[str]:
     folder = os.path.join(cache_folder(), key)
     os.makedirs(folder, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        yield os.path.join(folder, name)
+        path = os.path.join(folder, name)
+        try:
+            yield path
+        finally:
+            Path(f"{path}.partial").unlink(missing_ok=True)

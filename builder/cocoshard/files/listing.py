@@ -11,6 +11,7 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.options import PathLike, SourceOptions, SplitPath, StorageOptions
 from cocoshard.base.progress import progress
 from cocoshard.base.split_names import split_name
+from cocoshard.base.urls import without_secrets
 from cocoshard.files.archive import Archive
 from cocoshard.files.cache import TAR_SUFFIXES, download, repack_tar
 from cocoshard.files.tree import Entry, Folder, Tree, path_parts
@@ -18,6 +19,8 @@ from cocoshard.storage.locations import open_parent, open_store, protocol_of
 from cocoshard.storage.store import Stat
 
 _FILE_SUFFIXES = (".zip", ".json", ".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", *TAR_SUFFIXES)
+# What file managers rewrite when a folder is only looked at.
+_VIEW_SETTINGS = (".DS_Store", "Thumbs.db", "ehthumbs.db", "desktop.ini", ".directory")
 
 
 @dataclass
@@ -44,7 +47,11 @@ class Listing:
 
     def fingerprint(self) -> str:
         """Differs whenever the files or the options do. Nothing is read for it."""
-        lines = sorted(f"{e.path}\0{e.size}\0{e.stamp}" for e in self.tree.files.values())
+        lines = sorted(
+            f"{path}\0{entry.size}\0{entry.stamp}"
+            for path, entry in self.tree.files.items()
+            if not (path.endswith(_VIEW_SETTINGS) and posixpath.basename(path) in _VIEW_SETTINGS)
+        )
         lines += map(repr, (self.resolved_options(), sorted(self.tree.unreadable.items())))
         return xxhash.xxh3_128_hexdigest("\n".join(lines).encode(errors="surrogatepass"))
 
@@ -66,7 +73,7 @@ class Listing:
                 continue
             store, stat = entry.volume.store, Stat(entry.size, entry.stamp)
             try:
-                members = Archive(store, path[len(entry.volume.mount) :], stat).entries({})
+                members = Archive(store, entry.volume.inner(entry), stat).entries({})
             except SourceError:  # It may have nothing to do with the images, which are reported.
                 continue
             # One with JSON is another export, and its images are that one's.
@@ -95,13 +102,14 @@ def list_source(source: PathLike, options: SourceOptions, storage: StorageOption
 
 class _Lister:
     def __init__(self, source: str, options: SourceOptions, storage: StorageOptions) -> None:
-        self.listing = Listing(source, options)
+        self.listing = Listing(without_secrets(source), options)
+        self.source = source
         self.tree = self.listing.tree
         self.storage = storage
 
     def run(self) -> Listing:
         listing, options = self.listing, self.listing.options
-        self._add_root(listing.location)
+        self._add_root(self.source)
         for item in options.annotations:
             path, members = self._include(item.path, "--annotations")
             listing.annotations.append(SplitPath(item.split and split_name(item.split), path))
@@ -120,7 +128,7 @@ class _Lister:
             return
         if entry and not entry.path.lower().endswith(".json"):
             raise SourceError(
-                f"{source} is not a folder, an archive or a JSON file. "
+                f"{self.listing.location} is not a folder, an archive or a JSON file. "
                 "Give the folder or zip that holds the COCO JSON and its images."
             )
         folder = Folder(entry.volume.store if entry else open_store(location, self.storage))
@@ -128,7 +136,7 @@ class _Lister:
         if entry and not self.listing.options.annotations:
             self.listing.annotations.append(SplitPath(None, entry.path))
         if not self._add_folder(folder) and not os.path.isdir(folder.store.url):
-            raise SourceError(f"The source {source} does not exist. Check the path.")
+            raise SourceError(f"The source {self.listing.location} does not exist. Check the path.")
 
     def _add_folder(self, folder: Folder) -> list[Entry]:
         entries = []
@@ -146,8 +154,8 @@ class _Lister:
             entry = self.tree.files[inside]
             if not (isinstance(entry.volume, Folder) and self._is_archive(entry)):
                 return entry.path, [entry.path]
-            location = entry.location
-        elif inside is not None:
+            return self._mount_file(entry)
+        if inside is not None:
             prefix = f"{inside}/" if inside else ""
             return inside, [path for path in self.tree.files if path.startswith(prefix)]
         return self._mount(location, option)
@@ -155,7 +163,7 @@ class _Lister:
     def _inside_root(self, location: str) -> str | None:
         """A path is taken as typed in a shell; failing that, as relative to the source."""
         is_local = protocol_of(location) == "file"
-        url = open_store(location).url if is_local else location.rstrip("/")
+        url = open_store(location).url if is_local else without_secrets(location).rstrip("/")
         candidate = None
         if self.listing.root_url and f"{url}/".startswith(f"{self.listing.root_url.rstrip('/')}/"):
             candidate = "/".join(path_parts(url[len(self.listing.root_url) :]))
@@ -170,28 +178,32 @@ class _Lister:
 
     def _mount(self, given: str, option: str) -> tuple[str, list[str]]:
         location, entry = self._as_file(given)
-        if entry and (archive := self._as_archive(entry)):
+        if entry:
+            return self._mount_file(entry)
+        store = open_store(location, self.storage)
+        mount = self._free_name((path_parts(store.url) or ["images"])[-1])
+        entries = self._add_folder(Folder(store, f"{mount}/"))
+        if not entries:
+            raise SourceError(
+                f"{option} {without_secrets(given)} does not exist or is empty. Check the path."
+            )
+        return mount, [member.path for member in entries]
+
+    def _mount_file(self, entry: Entry) -> tuple[str, list[str]]:
+        name = posixpath.basename(entry.path)
+        if archive := self._as_archive(entry):
             entries = archive.entries({})
             tops = {member.path.partition("/")[0] for member in entries}
             if len(tops) == 1 and "/" in entries[0].path and self._is_free(*tops):
                 mount = tops.pop()
             else:
-                mount = self._free_name(re.sub(r"(\.tar)?\.\w+$", "", entry.path))
+                mount = self._free_name(re.sub(r"(\.tar)?\.\w+$", "", name))
                 entries = [member._replace(path=f"{mount}/{member.path}") for member in entries]
             return mount, [member.path for member in self.tree.add(entries)]
-        if entry:
-            mount = "" if self._is_free(entry.path) else f"{self._free_name('annotations')}/"
-            entry = entry._replace(
-                path=mount + entry.path, volume=Folder(entry.volume.store, mount)
-            )
-            self.tree.files[entry.path] = entry
-            return entry.path, [entry.path]
-        store = open_store(location, self.storage)
-        mount = self._free_name((path_parts(store.url) or ["images"])[-1])
-        entries = self._add_folder(Folder(store, f"{mount}/"))
-        if not entries:
-            raise SourceError(f"{option} {given} does not exist or is empty. Check the path.")
-        return mount, [member.path for member in entries]
+        mount = "" if self._is_free(name) else f"{self._free_name('annotations')}/"
+        entry = entry._replace(path=mount + name, volume=Folder(entry.volume.store, mount))
+        self.tree.files[entry.path] = entry
+        return entry.path, [entry.path]
 
     def _is_free(self, name: str) -> bool:
         return name not in self.tree.files and not self.tree.has_folder(name)
@@ -211,7 +223,10 @@ class _Lister:
         if not is_single_file(location):
             return location, None
         store, name = open_parent(location, self.storage)
-        return location, Folder(store).entry(name)
+        entry = Folder(store).entry(name)
+        if not entry and location.endswith(f"//{name}"):  # In a bucket that is another key.
+            entry = Folder(store).entry(f"/{name}")
+        return location, entry
 
     @staticmethod
     def _is_archive(entry: Entry) -> bool:
@@ -222,9 +237,9 @@ class _Lister:
         return bare and entry.size > 4 and next(entry.volume.blocks(entry))[:4] == b"PK\x03\x04"
 
     def _as_archive(self, entry: Entry) -> Archive | None:
-        if not self._is_archive(entry):
+        if not (isinstance(entry.volume, Folder) and self._is_archive(entry)):
             return None
-        store, name = entry.volume.store, entry.path
+        store, name = entry.volume.store, entry.volume.inner(entry)
         stat = store.stat(name)
         if stat and name.lower().endswith(TAR_SUFFIXES):
             store, name = open_parent(repack_tar(store, name, stat))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from cocoshard.base.concurrency import map_ahead
-from cocoshard.base.errors import SourceChangedError
+from cocoshard.base.errors import SourceChangedError, SourceError
 from cocoshard.storage.local import INODE, LocalStore
 from cocoshard.storage.store import UNSTAMPED, Stat, Store
 
@@ -80,42 +80,58 @@ class Folder:
             if not is_junk_folder(posixpath.basename(path)):
                 unreadable[mount + path] = why
 
-        for path, (size, stamp) in self.store.walk_source(self._may_hold_source, stepped_over):
-            yield Entry(mount + path, size, stamp, self)
+        stats, odd_keys = {}, {}
+        for path, stat in self.store.walk_source(self._may_hold_source, stepped_over):
+            if "//" in path or path[0] == "/":
+                odd_keys[path] = stat
+            else:
+                stats[path] = stat
+                yield Entry(mount + path, *stat, self)
+        # A key with `//` stands where a download would put it, unless another file does.
+        for key, stat in odd_keys.items():
+            if (path := "/".join(filter(None, key.split("/")))) not in stats:
+                stats[path] = stat
+                yield Entry(mount + path, *stat, self, key)
+            elif stats[path] != stat:
+                raise SourceError(
+                    f"{self.store.locate(key)} and another file there are both {path} but for "
+                    "repeated slashes, and may differ. Remove the one that is not meant."
+                )
 
     def entry(self, name: str) -> Entry | None:
         stat = self.store.stat(name)
-        return stat and Entry(self.mount + name, stat.size, stat.stamp, self)
+        return stat and Entry(self.mount + name.lstrip("/"), stat.size, stat.stamp, self, name)
 
     def _may_hold_source(self, folder: str) -> bool:
         name = posixpath.basename(folder)
         # An output's folder is entered so that `Tree.add` can tell what it is.
         return name == OUTPUT_FOLDER or not is_junk_folder(name)
 
-    def _inner(self, entry: Entry) -> str:
-        return entry.path[len(self.mount) :]
+    def inner(self, entry: Entry) -> str:
+        """The path in the store."""
+        return entry.address or entry.path[len(self.mount) :]
 
     def locate(self, entry: Entry) -> str:
-        return self.store.locate(self._inner(entry))
+        return self.store.locate(self.inner(entry))
 
     def local_path(self, entry: Entry) -> str | None:
         return self.locate(entry) if isinstance(self.store, LocalStore) else None
 
     def read(self, entry: Entry) -> bytes:
-        data = self.store.read_unchanged(entry.path[len(self.mount) :], entry.size, entry.stamp)
+        data = self.store.read_unchanged(self.inner(entry), entry.size, entry.stamp)
         if data is None:
             raise SourceChangedError.about(self.locate(entry))
         return data
 
     def blocks(self, entry: Entry) -> Iterator[bytes]:
         def block(start: int) -> bytes:
-            return self.store.read(self._inner(entry), start, min(start + BLOCK_BYTES, entry.size))
+            return self.store.read(self.inner(entry), start, min(start + BLOCK_BYTES, entry.size))
 
         starts = range(0, entry.size, BLOCK_BYTES)
         return map_ahead(block, starts, self.store.threads, lambda _: BLOCK_BYTES)
 
     def is_unchanged(self, entry: Entry) -> bool:
-        return is_as_listed(self.store, self._inner(entry), entry.size, entry.stamp)
+        return is_as_listed(self.store, self.inner(entry), entry.size, entry.stamp)
 
 
 def is_junk_folder(name: str) -> bool:

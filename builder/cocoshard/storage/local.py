@@ -1,5 +1,6 @@
 """A folder on this machine."""
 
+import errno
 import os
 import shutil
 import stat as modes
@@ -16,6 +17,7 @@ PARTIAL = ".cocoshard-partial-"
 # In a stamp, what follows may differ between two machines that see one file.
 INODE = "#inode"
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -27,6 +29,18 @@ def stamp_of(status: os.stat_result) -> str:
 def is_partial(path: str) -> bool:
     """Whether a file is a write that a killed process never finished."""
     return path.rpartition("/")[2].startswith(PARTIAL)
+
+
+def _rename(old: str, new: str) -> None:
+    try:
+        os.replace(old, new)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        raise StorageError(
+            f"Cannot write {new}: its file system will not rename a file ({error.strerror}). If "
+            "it is a mounted bucket, give the bucket's own URL, such as s3://BUCKET/PREFIX."
+        ) from error
 
 
 class LocalStore(Store):
@@ -120,7 +134,7 @@ class LocalStore(Store):
 
     def write(self, path: str, data: bytes) -> None:
         with self._finished(path, data) as partial:
-            os.replace(partial, self.locate(path))
+            _rename(partial, self.locate(path))
 
     def write_new(self, path: str, data: bytes) -> None:
         # Half the cost of writing under another name, which counts for an export's many images.
@@ -146,7 +160,7 @@ class LocalStore(Store):
                 pass
             except OSError:  # No hard links here, so two writers are not kept apart.
                 if not os.path.exists(self.locate(path)):
-                    os.replace(partial, self.locate(path))
+                    _rename(partial, self.locate(path))
         return self.read(path) == data
 
     @contextmanager
@@ -176,7 +190,7 @@ class LocalStore(Store):
     def put(self, local_path: str, path: str) -> None:
         with explained("write", self.locate(path)):
             self._make_parent(path)
-            os.replace(local_path, self.locate(path))
+            _rename(local_path, self.locate(path))
 
     def move(self, old_path: str, new_path: str) -> None:
         self.put(self.locate(old_path), new_path)

@@ -2,18 +2,21 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.remote import HubFolder, RemoteStore
+from cocoshard.storage.routing import kind_of, options_for
 from cocoshard.storage.s3 import S3Store
 from cocoshard.storage.store import Store
 
 
 def protocol_of(location: PathLike) -> str:
     match = re.match(r"([a-zA-Z][\w+.:-]+?)://", os.fspath(location))
-    return match[1].lower() if match and match[1] not in ("file", "local") else "file"
+    return match[1].lower() if match and match[1].lower() != "local" else "file"
 
 
 def is_hub_url(location: PathLike) -> bool:
@@ -24,13 +27,34 @@ def open_store(location: PathLike, storage_options: StorageOptions = None) -> St
     url = os.fspath(location)
     protocol = protocol_of(url)
     if protocol == "file":
-        return LocalStore(re.sub(r"^(file|local)://", "", url))
-    # The Hub's options have a key of their own, so that they can travel with another store's.
-    options = {key: value for key, value in (storage_options or {}).items() if key != "hf"}
-    if protocol == "hf":
-        options |= (storage_options or {}).get("hf") or {}
-    kind = S3Store if protocol in ("s3", "s3a") else HubFolder if is_hub_url(url) else RemoteStore
-    return kind(url, options)
+        return LocalStore(_local_path(url))
+    store_class = HubFolder if is_hub_url(url) else _store_class(kind_of(protocol))
+    return store_class(url, options_for(protocol, storage_options))
+
+
+def _store_class(kind: str) -> type[RemoteStore]:
+    if kind == "gcs":
+        from cocoshard.storage.gcs import GcsStore
+
+        return GcsStore
+    if kind == "azure":
+        from cocoshard.storage.azure import AzureStore
+
+        return AzureStore
+    if kind in ("sftp", "ftp"):
+        from cocoshard.storage.servers import FtpStore, SftpStore
+
+        return SftpStore if kind == "sftp" else FtpStore
+    return S3Store if kind == "s3" else RemoteStore
+
+
+def _local_path(location: str) -> str:
+    """A file URL's `%20` is a space, unless there is a file with the very `%20` in its name."""
+    path, is_url = re.subn(r"(?i)^(file|local)://(localhost(?=/))?(/(?=[a-z]:/))?", "", location)
+    first_escaped = re.match(r"[^%]*%[^/]*", path)
+    if not (is_url and first_escaped) or os.path.lexists(first_escaped[0]):
+        return path
+    return unquote(path, errors="surrogateescape")
 
 
 def open_parent(location: PathLike, storage_options: StorageOptions = None) -> tuple[Store, str]:
@@ -64,7 +88,7 @@ class _SharedSession:
         return repr(self._session)
 
 
-def copyable(options: StorageOptions) -> dict[str, Any]:
+def copyable(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Options that survive `datasets`, which deep-copies them and adds a key that s3fs refuses."""
     copy = dict(options or {})
     if copy.get("session") is not None and not isinstance(copy["session"], _SharedSession):

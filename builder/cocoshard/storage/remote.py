@@ -2,27 +2,41 @@
 
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import IO, Any, NoReturn, TypeVar, cast
+from typing import IO, Any, NoReturn, TypeVar
 
 from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import MissingFileError, StorageError, UsageError
 from cocoshard.base.temp_folder import TempFolder
-from cocoshard.storage.faults import explained, retrying
+from cocoshard.base.urls import split_login, without_secrets
+from cocoshard.storage.faults import Backoff, detail_of, explained
 from cocoshard.storage.local import PARTIAL
 from cocoshard.storage.store import UNSTAMPED, Stat, Store
 
 T = TypeVar("T")
 
-_STAMP_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "updated", "mtime", "created")
+_STAMP_KEYS = (
+    *("ETag", "etag", "md5Hash", "blob_id"),
+    *("LastModified", "updated", "mtime", "created", "modify"),
+)
+_SECRET_OPTION = re.compile("key|secret|token|password|passphrase|connection_string|credential")
+_READ_AHEAD_BYTES = 32 << 20
 
 
 class RemoteStore(Store):
+    # cocoshard's extra that installs the client.
+    extra: str | None = None
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.url = url if url.endswith("://") else url.rstrip("/")
-        self._options = dict(options)
+        url = url if url.endswith("://") else url.rstrip("/")
+        self.url = without_secrets(url)
+        self._address, login = split_login(url)
+        self.options: dict[str, Any] = {**options, **login}
+        self._secrets = list(_secrets_in(self.options))
+        self._backoff = Backoff()
         self._connection: tuple[int, Any, str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -30,7 +44,7 @@ class RemoteStore(Store):
 
     @property
     def threads(self) -> int:  # type: ignore[override]
-        # Other file systems, such as FTP, hold one connection that threads cannot share.
+        # Other file systems may hold one connection, which threads cannot share.
         return 32 if self.fs.async_impl else 1
 
     @property
@@ -40,33 +54,34 @@ class RemoteStore(Store):
     def _connected(self) -> tuple[int, Any, str]:
         # A client does not survive a fork, so each process makes its own.
         if self._connection is None or self._connection[0] != os.getpid():
-            from fsspec.core import url_to_fs
-
             try:
-                with explained("open", self.url):
-                    fs, root = url_to_fs(self.url, **self._client_options())
-                    self._connect(fs)
-            except (ImportError, TypeError, ValueError) as error:
-                raise StorageError(
-                    f"Cannot open {self.url}: {error}. Check the URL and the storage options."
-                ) from error
-            self._connection = (os.getpid(), fs, root)
+                with explained("open", self.url, self._secrets):
+                    self._connection = (os.getpid(), *self._open_client())
+            except (ImportError, TypeError, ValueError, EOFError) as error:
+                reason = f"{detail_of(error, self._secrets)}. Check the URL and the storage options"
+                if isinstance(error, ImportError) and self.extra:
+                    reason = (
+                        f"its client is missing. Install cocoshard with its [{self.extra}] extra"
+                    )
+                raise StorageError(f"Cannot open {self.url}: {reason}.") from error
         return self._connection
 
-    def _connect(self, fs: Any) -> None:
-        """Make a client that is lazy about its options look at them now."""
+    def _open_client(self, **own: Any) -> tuple[Any, str]:
+        """The file system, and the folder's path in it."""
+        from fsspec.core import url_to_fs
 
-    def _client_options(self) -> dict[str, Any]:
         # A cached listing would hide what other clients write.
-        return {**self._options, "use_listings_cache": False}
+        fs, root = url_to_fs(self._address, **self.options | own | {"use_listings_cache": False})
+        return fs, root
 
     def _full(self, path: str) -> str:
+        # Not `posixpath.join`, which drops the root before a key that starts with a slash.
         root = self._connected()[2]
-        return posixpath.join(root, path) if path else root
+        return f"{root.rstrip('/')}/{path}" if root and path else root or path
 
     def _call(self, action: str, path: str, operation: Callable[[str], T]) -> T:
-        with explained(action, self.locate(path)):
-            return retrying(lambda: operation(self._full(path)))
+        with explained(action, self.locate(path), self._secrets):
+            return self._backoff.run(lambda: operation(self._full(path)))
 
     def walk(
         self, folder: str = "", enter: Callable[[str], bool] = lambda _: True
@@ -89,17 +104,27 @@ class RemoteStore(Store):
 
     def stat(self, path: str) -> Stat | None:
         try:
-            info = self._call("read", path, self.fs.info)
+            info = self._call("read", path, lambda full: self.fs.info(full))
         except MissingFileError:
             return None
         return _stat(info) if info["type"] == "file" else None
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        if end is not None and end <= start:
+            return b""
+        return self._call("read", path, lambda full: self._cat(full, start, end))
+
+    def _cat(self, full: str, start: int, end: int | None) -> bytes:
         span = {"start": start, "end": end} if start or end else {}
-        return bytes(self._call("read", path, lambda full: self.fs.cat_file(full, **span)))
+        return bytes(self.fs.cat_file(full, **span))
 
     def open(self, path: str) -> IO[bytes]:
-        return cast(IO[bytes], self._call("read", path, lambda full: self.fs.open(full, "rb")))
+        # Not the client's own file, whose reads would not be repeated.
+        if (stat := self.stat(path)) is None:
+            raise MissingFileError(
+                f"Cannot read {self.locate(path)}: it does not exist. Check the path."
+            )
+        return self.open_ranges(path, stat.size, _READ_AHEAD_BYTES)
 
     def write(self, path: str, data: bytes) -> None:
         self._upload(path, lambda full: self.fs.pipe_file(full, data))
@@ -142,10 +167,19 @@ class RemoteStore(Store):
 
     def delete(self, path: str) -> None:
         with suppress(MissingFileError):
-            self._call("delete", path, self.fs.rm_file)
+            self._call("delete", path, lambda full: self.fs.rm_file(full))
 
     def delete_folder(self, folder: str) -> None:
         for_each(self.delete, [path for path, _ in self.walk(folder)], self.threads)
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
+    """Short ones are left out: they would blot out words, and so give themselves away."""
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and len(value) >= 8 and _SECRET_OPTION.search(str(name)):
+            yield value.strip()
 
 
 def _stat(info: Mapping[str, Any]) -> Stat:
@@ -170,6 +204,14 @@ class ReadOnly:
 
 class HubFolder(ReadOnly, RemoteStore):
     """Any folder of any repo, such as one that holds a COCO source."""
+
+    def _open_client(self, **own: Any) -> tuple[Any, str]:
+        # The Hub's file system remembers its listings, whatever it is told.
+        return super()._open_client(skip_instance_cache=True)
+
+    def fetch(self, path: str, local_path: str) -> None:
+        """In one request, since the Hub allows only so many."""
+        self._call("read", path, lambda full: self.fs.get_file(full, local_path))
 
     def _ls(self, full: str) -> list[dict[str, Any]]:
         try:

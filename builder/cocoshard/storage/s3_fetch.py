@@ -15,6 +15,8 @@ import aiohttp
 import yarl
 from s3fs.errors import translate_boto_error
 
+from cocoshard.storage.faults import Refusal
+
 # A server or a bucket policy that refuses signed URLs refuses them all.
 _TRIES_BEFORE_GIVING_UP = 8
 
@@ -67,6 +69,9 @@ class Fetcher:
         async with self._session.get(yarl.URL(url, encoded=True), allow_redirects=False) as reply:
             if reply.status == 200 and "ETag" in reply.headers:
                 return await reply.read(), reply.headers["ETag"]
+            # A busy server is not helped by a second request.
+            if reply.status in (429, 503):
+                raise Refusal(reply.status, reply.reason or "busy")
         return None
 
     def _trust(self) -> ssl.SSLContext:

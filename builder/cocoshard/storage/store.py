@@ -5,10 +5,11 @@ import posixpath
 import shutil
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
-from typing import IO, NamedTuple, cast
+from functools import cached_property
+from types import MappingProxyType, SimpleNamespace
+from typing import IO, Any, NamedTuple, cast
 
 from cocoshard.base.errors import MissingFileError
 from cocoshard.storage.faults import explained
@@ -32,6 +33,17 @@ class Store(ABC):
     url: str
     # How many operations are worth running at once.
     threads = 1
+    # What another library needs, beside `locate`, to reach the files. May hold secrets.
+    options: Mapping[str, Any] = MappingProxyType({})
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the user should know of how the store has behaved."""
+        return []
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
 
     def locate(self, path: str = "") -> str:
         """The path or URL by which users and other libraries know a file."""
