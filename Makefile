@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# More for pip to install, such as datasets==3.6.0; and more for pytest and the benchmark.
+# The extras and more for pip to install, such as datasets==3.6.0; more for pytest and the benchmark.
+EXTRAS ?= test,lint
 PINS ?=
 PYTEST ?=
 BENCH ?=
@@ -15,7 +16,7 @@ demo: install
 	$(BIN)/python examples/show_row.py demo/out
 
 test: install
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --maxschedchunk 1 $(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,5 +32,5 @@ install: $(VENV)/installed
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --editable '.[test,lint]' $(PINS)
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@

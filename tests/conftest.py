@@ -1,9 +1,11 @@
 """Fixtures that many tests share. The environment is set before any client library is imported."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
+from functools import cache
 
 _HOME = tempfile.mkdtemp(prefix="cocoshard-tests-")
 os.environ.update(
@@ -49,10 +51,21 @@ def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
 
+@cache
+def _uses_libraries(module):
+    signs = r"datasets|load_dataset|CocoBuilder|fsspec|support\.(hub|stores|versions)"
+    return bool(re.search(signs, module.read_text()))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_endpoint" in item.fixturenames:
             item.add_marker("s3")
+        if item.get_closest_marker("s3") or _uses_libraries(item.path):
+            item.add_marker("libraries")
+    # The longest first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """S3 servers and buckets as they really behave."""
 
 import json
+import logging
 import random
+import re
 import shutil
 import time
 from collections import Counter
@@ -222,6 +224,7 @@ def test_an_anonymous_bucket_builds_into_a_private_one(bucket, source, tmp_path)
     bucket.fs.put(f"{source}/", f"{public}/s/", recursive=True)
     everything = [f"arn:aws:s3:::{public}", f"arn:aws:s3:::{public}/*"]
     allowed = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"]}
+    allowed["Action"] += [] if IS_MINIO else ["s3:HeadObject"]  # Which only moto knows.
     policy = {"Version": "2012-10-17", "Statement": [{**allowed, "Resource": everything}]}
     bucket.fs.call_s3("put_bucket_policy", Bucket=public, Policy=json.dumps(policy))
     with scripted_proxy(bucket.endpoint) as (endpoint, requests):
@@ -230,7 +233,7 @@ def test_an_anonymous_bucket_builds_into_a_private_one(bucket, source, tmp_path)
         flags += [f"--source-storage-option=endpoint_url={endpoint}"]
         built = run("build", f"s3://{public}/s", bucket.url("out"), *flags, "--json")
         verified = run("verify", bucket.url("out"), "--against", f"s3://{public}/s", *flags)
-    assert (built.returncode, verified.returncode) == (0, 0)
+    assert (built.returncode, verified.returncode) == (0, 0), built.stderr + verified.stderr
     assert images_in(bucket, tmp_path) == [picture(0), picture(1)]
     assert {request.path.split("/")[1].partition("?")[0] for request in requests} == {public}
     assert not [r for r in requests if "Authorization" in r.headers or "Signature" in r.path]
@@ -241,3 +244,40 @@ def test_an_anonymous_bucket_builds_into_a_private_one(bucket, source, tmp_path)
             cocoshard.build(
                 source, bucket.url("x"), storage_options={"anon": True, **bucket.options}
             )
+
+
+@pytest.mark.slow
+def test_dask_workers_use_the_sources_own_options_and_log_no_secret(
+    bucket, source, tmp_path, caplog
+):
+    from distributed import Client
+
+    url, is_cold = bucket.upload(source, "s"), True
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "set_as_default": False}
+
+    def answer(request):
+        is_image = request.command == "GET" and ".jpg" in request.path
+        return s3_error(403, "InvalidObjectState") if is_cold and is_image else None
+
+    with (
+        Client(
+            n_workers=1,
+            processes=False,
+            protocol="tcp://",
+            worker_dashboard_address="127.0.0.1:0",
+            **loopback,
+        ) as client,
+        scripted_proxy(bucket.endpoint, answer) as (endpoint, requests),
+    ):
+        own = {"endpoint_url": endpoint, "key": "testing", "secret": "testing-secret"}
+        options = {"source_storage_options": own, "scheduler": client, **through(bucket.endpoint)}
+        logging.getLogger("distributed").addHandler(caplog.handler)
+        with pytest.raises(StorageError, match="archive tier"):
+            cocoshard.build(url, bucket.url("out"), **options)
+        logging.getLogger("distributed").removeHandler(caplog.handler)
+        is_cold = False
+        cocoshard.build(url, bucket.url("out"), **options)
+    assert "archive tier" in caplog.text and "testing-secret" not in caplog.text
+    assert images_in(bucket, tmp_path) == [picture(0), picture(1)]
+    assert {request.command for request in requests} == {"GET", "HEAD"}
+    assert not [request for request in requests if re.search("[/=]out", request.path)]

@@ -4,16 +4,20 @@ import os
 import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
 from pathlib import PurePosixPath
 
 from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.problems import Note
-from cocoshard.base.text import listed, shown
+from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import dumps, loads
 from cocoshard.dataset.manifest import checksum
 from cocoshard.dataset.shard_writer import measure
+from cocoshard.exporting.safe_names import SafeNames, limits_of, respelled
 from cocoshard.files.tree import EXPORT_RECEIPT, path_parts
+from cocoshard.schema.restore import Restored
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
@@ -57,7 +61,7 @@ class Destination:
                 self._kept.add(path)
 
     def require_no_source(self, annotation_files: Iterable[str]) -> None:
-        for path in map(self._inside, annotation_files):
+        for path in map(_plain, annotation_files):
             if path in self._existing and path not in self._receipt:
                 raise DatasetError(
                     f"{self.store.locate(path)} exists and no export wrote it, so this may be the "
@@ -73,7 +77,7 @@ class Destination:
         stale = self._receipt.keys() - self._written - self._kept
         edited, folders = [], set[str]()
         for path in () if is_one_split and earlier == [subject] else sorted(stale):
-            if path in self._existing and self._inside(path) == path:
+            if path in self._existing and self._contained(_plain(path)) == path:
                 size, found = self._measure(path)
                 if size and found not in self._receipt[path]:
                     edited.append(path)
@@ -87,6 +91,13 @@ class Destination:
             note(
                 f"An earlier export's {listed(edited, 3)} had been edited, and stays beside this "
                 "one's files."
+            )
+        if changed := self._names.changed():
+            path, safe = next(iter(changed.items()))
+            note(
+                f"This disk cannot hold the names of {counted(len(changed), 'file')}, or tell them "
+                f"from others. They have new ones, in the COCO records too: {shown(path)} is "
+                f"{shown(safe)}."
             )
         self._receipt[_SUBJECT] = [subject]
         self.save_receipt()
@@ -134,12 +145,29 @@ class Destination:
             )
         return found == content
 
+    @cached_property
+    def _names(self) -> SafeNames:
+        return SafeNames(limits_of(self.store), self._existing)
+
+    def with_safe_names(self, image: Restored) -> Restored:
+        """Where a file has to be renamed here, its records follow, or they might name its twin."""
+        for column, records in (("image", image.images), ("panoptic_mask", image.annotations)):
+            if not (file := image.row.get(column)):
+                continue
+            path = _plain(file["path"])
+            if (safe := self._names.of(path)) == path:
+                continue
+            for record in chain(*records.values(), [image.row] * (column == "image")):
+                if "file_name" in record:
+                    record["file_name"] = respelled(record["file_name"], path, safe)
+            if column == "image" and (key := image.extra.metadata_key):
+                image.extra.metadata_key = str(respelled(key, path, safe))
+        return image
+
     def _inside(self, name: str) -> str:
-        """A dataset may come from anywhere, so its paths are not trusted."""
-        parts = path_parts(name.replace(":", "_") if os.name == "nt" else name)
-        path = "/".join(parts)
-        if not parts or "\0" in path or path == EXPORT_RECEIPT:
-            raise DatasetError(f"The dataset names a file {shown(name)}, which cannot be written.")
+        return self._contained(self._names.of(_plain(name)))
+
+    def _contained(self, path: str) -> str:
         folder = posixpath.dirname(path)
         if isinstance(self.store, LocalStore) and folder not in self._safe_folders:
             root = os.path.join(os.path.realpath(self.store.url), "")
@@ -150,3 +178,11 @@ class Destination:
                 )
             self._safe_folders.add(folder)
         return path
+
+
+def _plain(name: str) -> str:
+    """A dataset may come from anywhere, so its paths are not trusted."""
+    path = "/".join(path_parts(name))
+    if not path or "\0" in path or path == EXPORT_RECEIPT:
+        raise DatasetError(f"The dataset names a file {shown(name)}, which cannot be written.")
+    return path

@@ -102,7 +102,7 @@ class S3Store(BucketStore):
             try:
                 return self._s3("write", path, method, Body=data, **more)
             except StorageError as error:
-                if status_of(error) != 400 or "content-md5" not in str(error).lower():
+                if not _asks_for_checksum(error):
                     raise
                 self._wants_checksums = True
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
@@ -129,13 +129,21 @@ class S3Store(BucketStore):
         source = dict(zip(("Bucket", "Key"), self._full(old_path).split("/", 1), strict=True))
 
         def send(start: int, end: int, **part: Any) -> Any:
-            part |= {"CopySource": source, "CopySourceRange": f"bytes={start}-{end - 1}"}
+            span = f"bytes={start}-{end - 1}" if end - start < size else None
+            part |= {"CopySource": source, "CopySourceRange": span}
             return self._s3("write", new_path, "upload_part_copy", **part)["CopyPartResult"]
 
         if size <= COPY_PART_BYTES:
-            self._s3("write", new_path, "copy_object", CopySource=source)
-        else:
+            try:
+                self._s3("write", new_path, "copy_object", CopySource=source)
+                return
+            except StorageError as error:
+                if not _asks_for_checksum(error):  # Which a copy cannot carry, unless in parts.
+                    raise
+        if size:
             self._in_parts(new_path, size, COPY_PART_BYTES, send)
+        else:
+            self.write(new_path, b"")
 
     def _in_parts(
         self, path: str, size: int, step: int, send: Callable[..., Any], may_restart: bool = True
@@ -202,3 +210,7 @@ class S3Store(BucketStore):
         bucket, _, key = self._full(folder).partition("/")
         with explained("list", self.locate(folder)):
             return self._backoff.run(lambda: self._send(method, bucket, Prefix=f"{key}/"), False)
+
+
+def _asks_for_checksum(error: StorageError) -> bool:
+    return status_of(error) == 400 and "content-md5" in str(error).lower()
