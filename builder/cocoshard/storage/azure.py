@@ -69,19 +69,19 @@ class AzureStore(BucketStore):
         bucket, _, key = full.partition("/")
         return self._get(bucket, key, **span)[0]
 
-    def _send(self, bucket: str, key: str, content: bytes | IO[bytes], is_new: bool) -> None:
+    def _send(self, bucket: str, key: str, content: bytes | IO[bytes], **how: Any) -> None:
         blob = self._blob(bucket, key)
-        self._wait(
-            lambda: blob.upload_blob(content, overwrite=not is_new, max_concurrency=4, **_ONCE)
-        )
+        self._wait(lambda: blob.upload_blob(content, **how))
 
     def _write(self, path: str, data: bytes, is_new: bool) -> None:
-        self._request("write", path, lambda b, k: self._send(b, k, data, is_new))
+        how = {"overwrite": not is_new, **_ONCE}
+        self._request("write", path, lambda bucket, key: self._send(bucket, key, data, **how))
 
     def _put(self, local_path: str, path: str) -> None:
         def send(bucket: str, key: str) -> None:
+            # With the client's own retries, which repeat one block and not the whole file.
             with open(local_path, "rb") as file:
-                self._send(bucket, key, file, is_new=False)
+                self._send(bucket, key, file, overwrite=True, max_concurrency=4)
 
         self._request("write", path, send)
 

@@ -75,6 +75,8 @@ def _stat(item: dict[str, Any]) -> Stat:
 
 async def _raise_refusal(reply: Any) -> None:
     """Before gcsfs sees the reply: it repeats a 401 for half a minute, and drops the status."""
+    if "upload_id" in reply.url.query and (reply.status == 429 or reply.status >= 500):
+        return  # gcsfs repeats one chunk, where `Backoff` would repeat the whole file.
     if reply.status >= 400 and reply.status not in _EXPECTED:
         message = reply.reason
         with suppress(ValueError, LookupError, TypeError):

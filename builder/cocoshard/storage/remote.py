@@ -33,7 +33,8 @@ class RemoteStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         url = url if url.endswith("://") else url.rstrip("/")
         self.url = without_secrets(url)
-        self._address, login = split_login(url)
+        # aiohttp takes a password only from the URL.
+        self._address, login = (url, {}) if url.startswith("http") else split_login(url)
         self.options: dict[str, Any] = {**options, **login}
         self._secrets = list(_secrets_in(self.options))
         self._backoff = Backoff()
