@@ -6,10 +6,11 @@ import shutil
 import pytest
 
 import cocoshard
+from cocoshard.files.tree import Folder
 from support.hub import hub_client, hub_server
 from support.proxy import scripted_proxy
 from support.readers import parquet_rows
-from support.sources import coco, image, picture, write_files, write_source
+from support.sources import coco, image, picture, snapshot, write_files, write_source
 
 
 @pytest.fixture
@@ -63,3 +64,27 @@ def test_a_zip_on_the_hub_is_fetched_once(tmp_path, out, cache):
         client.build(url, out)
         assert (images_in(out), len(hub.downloads)) == ([picture(77), *expected[1:]], 2)
     assert [path.name for path in cache.glob("*/*")] == ["s.zip"]
+
+
+@pytest.mark.parametrize("command", ["build", "add"])
+@pytest.mark.parametrize(("unused", "runs"), [(".DS_Store", 0), ("notes.txt", 1)])
+def test_an_unused_file_costs_one_reading_at_most(
+    tmp_path, out, monkeypatch, command, unused, runs
+):
+    def run():
+        return cocoshard.add(out, source) if command == "add" else cocoshard.build(source, out)
+
+    source = write_source(tmp_path / "s", files={unused: "1"})
+    run()
+    write_files(source, {unused: "22"})
+    before = snapshot(out)
+    for _ in range(runs):
+        assert run().shards_written == 0
+    assert snapshot(out) == before or (command, runs) == ("add", 1)
+    with monkeypatch.context() as patch:
+        for method in ("read", "blocks"):
+            patch.setattr(Folder, method, None)
+        assert run().shards_written == 0
+    write_files(source, {"images/2.jpg": picture(9)})
+    run()
+    assert images_in(out) == [picture(0), picture(9)]

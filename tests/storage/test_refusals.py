@@ -161,7 +161,7 @@ OTHERS = {"username": "ann", "password": "word", "account_key": "c", "hf": {"tok
         ("s3://b", AWS | OTHERS, AWS),
         ("gs://b", AWS | OTHERS, {}),
         ("az://b", AWS | OTHERS, {"account_key": "c"}),
-        ("sftp://h", AWS | OTHERS, {"host": "h", "username": "ann", "password": "word"}),
+        ("sftp://h", AWS | OTHERS, {"username": "ann", "password": "word"}),
         ("hf://datasets/a/b/c", AWS | OTHERS, {"token": "hf_x"}),
         ("hf://datasets/a/b/c", AWS, {}),
         ("hf://datasets/a/b/c", {"token": "hf_x"}, {"token": "hf_x"}),

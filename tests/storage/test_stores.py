@@ -103,12 +103,18 @@ def test_a_dataset_lives_in_the_store(remote, tmp_path):
     if not remote.folder:
         loaded = datasets.load_from_disk(url, storage_options=dict(remote.options))
         assert pictures(raw_rows(loaded["train"])) == rows
-    if not (url.startswith("sftp") and datasets.__version__.startswith("3.")):
-        loaded = cocoshard.load_dataset(url, split="train", **remote.storage)
-        assert pictures(raw_rows(loaded)) == rows
+    loaded = cocoshard.load_dataset(url, split="train", **remote.storage)
+    assert pictures(raw_rows(loaded)) == rows
     cocoshard.export(url, remote.url("back"), **remote.storage)
     back = remote.files("back")
     assert (json.loads(back["coco.json"]), back["images/2.jpg"]) == (data, rows[1][1])
+
+    week = write_source(tmp_path / "w", coco([image(1)]), {"images/1.jpg": picture(50)})
+    cocoshard.add(url, remote.upload(week, "week"), **remote.storage)
+    added = stored(remote, "out", tmp_path)
+    assert (added[:3], [row[1] for row in added[3:]]) == (rows, [picture(50)])
+    cocoshard.restore(url, **remote.storage)
+    assert stored(remote, "out", tmp_path) == rows
     files = remote.files("out")
     assert not [path for path in files if "staging" in path or "partial" in path]
     secrets = [b"s3cr", b"AccountKey"]

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -12,12 +12,12 @@ from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.problems import Note
 from cocoshard.base.text import counted, listed, shown
-from cocoshard.base.values import dumps, loads
+from cocoshard.base.values import Record, dumps, loads
 from cocoshard.dataset.manifest import checksum
 from cocoshard.dataset.shard_writer import measure
 from cocoshard.exporting.safe_names import SafeNames, limits_of, respelled
 from cocoshard.files.tree import EXPORT_RECEIPT, path_parts
-from cocoshard.schema.restore import Restored
+from cocoshard.schema.restore import Restored, Restorer
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
@@ -149,12 +149,15 @@ class Destination:
     def _names(self) -> SafeNames:
         return SafeNames(limits_of(self.store), self._existing)
 
-    def with_safe_names(self, image: Restored) -> Restored:
+    def with_safe_names(self, restorer: Restorer, folder: str) -> Callable[[Record, str], Restored]:
         """Where a file has to be renamed here, its records follow, or they might name its twin."""
+        return lambda row, split: self._respelled(restorer.restore(row, split), folder)
+
+    def _respelled(self, image: Restored, folder: str) -> Restored:
         for column, records in (("image", image.images), ("panoptic_mask", image.annotations)):
             if not (file := image.row.get(column)):
                 continue
-            path = _plain(file["path"])
+            path = _plain(folder + file["path"])
             if (safe := self._names.of(path)) == path:
                 continue
             for record in chain(*records.values(), [image.row] * (column == "image")):

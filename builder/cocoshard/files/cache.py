@@ -220,6 +220,26 @@ def _copy_linked(path: str, links: dict[str, str]) -> None:
                 target.writestr(dead, b"")
 
 
+def remember_as_same(recorded: str, found: str) -> None:
+    """That a source now has the fingerprint `found`, and gives what it gave as `recorded`.
+
+    The files that differ are then not used. It is kept here, so that the dataset need not change.
+    """
+    with suppress(OSError):
+        os.makedirs(cache_folder(), exist_ok=True)
+        _same_file(recorded).write_text(found)
+
+
+def is_known_as_same(recorded: str, found: str) -> bool:
+    with suppress(OSError, UnicodeError):
+        return _same_file(recorded).read_text() == found
+    return False
+
+
+def _same_file(recorded: str) -> Path:
+    return Path(cache_folder(), f"{recorded}.same")
+
+
 @contextmanager
 def _cache_entry(key: str, name: str) -> Iterator[str]:
     """A path in the cache that no other process is making."""

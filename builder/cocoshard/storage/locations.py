@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -88,7 +87,7 @@ class _SharedSession:
         return repr(self._session)
 
 
-def copyable(options: Mapping[str, Any] | None) -> dict[str, Any]:
+def copyable(options: StorageOptions) -> dict[str, Any]:
     """Options that survive `datasets`, which deep-copies them and adds a key that s3fs refuses."""
     copy = dict(options or {})
     if copy.get("session") is not None and not isinstance(copy["session"], _SharedSession):

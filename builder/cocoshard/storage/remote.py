@@ -35,7 +35,7 @@ class RemoteStore(Store):
         self.url = without_secrets(url)
         # aiohttp takes a password only from the URL.
         self._address, login = (url, {}) if url.startswith("http") else split_login(url)
-        self.options: dict[str, Any] = {**options, **login}
+        self.options = {**options, **login}
         self._secrets = list(_secrets_in(self.options))
         self._backoff = Backoff()
         self._connection: tuple[int, Any, str] | None = None

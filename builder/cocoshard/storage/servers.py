@@ -1,7 +1,6 @@
 """A folder on an SFTP or FTP server, behind one connection that threads take turns to use."""
 
 import logging
-import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,20 +18,12 @@ _READ_SECONDS = 60
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-def _host_and_port(url: str) -> dict[str, Any]:
-    found = re.match(r"\w+://(?:(?P<username>[^/]*)@)?(?P<host>[^/:]+)(?::(?P<port>\d+))?", url)
-    parts = found.groupdict().items() if found else ()
-    return {name: int(text) if name == "port" else text for name, text in parts if text}
-
-
 class _ServerStore(RemoteStore):
     threads = 1
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self._turn = threading.RLock()
-        # `datasets` drops the host from the URLs that it is given.
-        self.options = {**self.options, **_host_and_port(self._address)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_turn": None}

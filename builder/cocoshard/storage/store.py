@@ -5,11 +5,11 @@ import posixpath
 import shutil
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
-from types import MappingProxyType, SimpleNamespace
-from typing import IO, Any, NamedTuple, cast
+from types import SimpleNamespace
+from typing import IO, NamedTuple, cast
 
 from cocoshard.base.errors import MissingFileError
 from cocoshard.storage.faults import explained
@@ -33,8 +33,6 @@ class Store(ABC):
     url: str
     # How many operations are worth running at once.
     threads = 1
-    # What another library needs, beside `locate`, to reach the files. May hold secrets.
-    options: Mapping[str, Any] = MappingProxyType({})
 
     @cached_property
     def notes(self) -> list[str]:
