@@ -1,9 +1,11 @@
 """Fixtures that many tests share. The environment is set before any client library is imported."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
+from functools import cache
 
 _HOME = tempfile.mkdtemp(prefix="cocoshard-tests-")
 os.environ.update(
@@ -19,9 +21,17 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_XET="1",
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    NO_GCE_CHECK="true",
+    # With it, gcsfs asks a service that the emulator does not have what kind a bucket is.
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    AWS_CONFIG_FILE=f"{_HOME}/aws-config",
     COCOSHARD_CACHE=f"{_HOME}/cocoshard",
 )
-for _name in ("HF_TOKEN", "AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE"):
+for _name in (
+    *("HF_TOKEN", "HF_DATASETS_CACHE", "HF_HUB_CACHE", "AWS_PROFILE", "AWS_SESSION_TOKEN"),
+    *("AWS_MAX_ATTEMPTS", "AWS_REQUEST_CHECKSUM_CALCULATION", "AZURE_STORAGE_CONNECTION_STRING"),
+):
     os.environ.pop(_name, None)
 
 import pytest  # noqa: E402
@@ -41,10 +51,21 @@ def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
 
+@cache
+def _uses_libraries(module):
+    signs = r"datasets|load_dataset|CocoBuilder|fsspec|support\.(hub|stores|versions)"
+    return bool(re.search(signs, module.read_text()))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_endpoint" in item.fixturenames:
             item.add_marker("s3")
+        if item.get_closest_marker("s3") or _uses_libraries(item.path):
+            item.add_marker("libraries")
+    # The longest first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session")

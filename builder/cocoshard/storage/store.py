@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from types import SimpleNamespace
 from typing import IO, NamedTuple, cast
 
@@ -32,6 +33,15 @@ class Store(ABC):
     url: str
     # How many operations are worth running at once.
     threads = 1
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the user should know of how the store has behaved."""
+        return []
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
 
     def locate(self, path: str = "") -> str:
         """The path or URL by which users and other libraries know a file."""
