@@ -1,5 +1,7 @@
 """The errors that cocoshard raises on purpose."""
 
+from cocoshard.base.urls import without_secrets
+
 
 class CocoshardError(Exception):
     """Base of every error raised on purpose. Its message says what is wrong and what to do.
@@ -11,6 +13,9 @@ class CocoshardError(Exception):
         ...     print(error)
         The source nowhere does not exist. Check the path.
     """
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class UsageError(CocoshardError, ValueError):

@@ -76,7 +76,8 @@ def restore(
             restored = earlier.manifest.generation
         else:
             manifest, changes, restored = _in_store(latest, number)
-    url, notes = latest.store.url, list(undo_notes(latest.store.url, manifest, changes))
+    url = latest.store.url
+    notes = [*latest.store.notes, *undo_notes(url, manifest, changes)]
     others = [v.number for v in manifest.versions if v.content != manifest.content]
     is_idle = manifest != latest.manifest and manifest.content == latest.manifest.content
     if number is None and is_idle and others:

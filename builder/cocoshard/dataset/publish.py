@@ -6,7 +6,6 @@ data or an error. `docs/reliability.md` gives the argument.
 
 import posixpath
 from collections.abc import Iterable
-from contextlib import suppress
 
 from cocoshard.base.concurrency import for_each, map_ahead
 from cocoshard.base.errors import CocoshardError, DatasetError, MissingFileError
@@ -15,6 +14,7 @@ from cocoshard.base.text import listed
 from cocoshard.dataset import paths
 from cocoshard.dataset.card import Card, is_ours
 from cocoshard.dataset.commits import latest_generation, read_latest
+from cocoshard.dataset.held_files import mention_held, retire
 from cocoshard.dataset.manifest import File, Manifest
 from cocoshard.dataset.state import infos_file, state_files
 from cocoshard.storage.local import clear_partial_files, is_partial
@@ -48,9 +48,9 @@ def present_files(store: Store, manifest: Manifest | None) -> dict[str, int]:
     """The size of each file in the folders that a commit's files are or were in."""
     known = [*(file.path for file in manifest.files()), *manifest.retired] if manifest else []
     folders = sorted({paths.DATA, *map(posixpath.dirname, known)})
-    return {
-        p: n for sizes in map_ahead(store.sizes, folders, store.threads) for p, n in sizes.items()
-    }
+    found = map_ahead(store.sizes, folders, store.threads)
+    # On a disk with no room for its attributes, macOS puts a `._` file beside each file.
+    return {path: size for sizes in found for path, size in sizes.items() if "/._" not in path}
 
 
 def _reconcile(store: Store, manifest: Manifest) -> None:
@@ -72,7 +72,8 @@ def _reconcile(store: Store, manifest: Manifest) -> None:
             advance(1)
     _switch_readers(store, manifest, present)
     kept = set(manifest.kept)
-    for_each(lambda path: _retire(store, path, path in kept), retired, store.threads)
+    gone = map_ahead(lambda p: retire(store, p, p in kept, generation), retired, store.threads)
+    mention_held(store, [path for path, is_gone in zip(retired, gone, strict=True) if not is_gone])
     _drop_old_versions(store, manifest, present)
     for folder in (
         sorted({"", *map(posixpath.dirname, filter(is_partial, present))}) if markers else ()
@@ -101,20 +102,12 @@ def _move_in(store: Store, generation: int, file: File) -> None:
             raise  # Otherwise another process moved it.
 
 
-def _retire(store: Store, path: str, is_kept: bool) -> None:
-    if not is_kept:
-        store.delete(path)
-        return
-    with suppress(MissingFileError):  # Another process moved it.
-        store.move(path, paths.kept_path(path))
-
-
 def _drop_old_versions(store: Store, manifest: Manifest, present: Iterable[str]) -> None:
     """If this is the latest commit even now, `present` has nothing that a later one kept."""
     needed = set(map(paths.kept_path, manifest.kept))
     old = [path for path in present if path.startswith(paths.KEPT) and path not in needed]
     if old and latest_generation(store) <= manifest.generation:
-        for_each(store.delete, old, store.threads)
+        for_each(lambda p: retire(store, p, False, manifest.generation), old, store.threads)
 
 
 def _switch_readers(store: Store, manifest: Manifest, present: dict[str, int]) -> None:

@@ -99,7 +99,7 @@ def write_export(
     clear_partial_files(store)
     try:
         with explained("write in", store.url), store.workspace("") as folder:
-            parts = list(_open_parts(chosen, layout, folder, note))
+            parts = list(_open_parts(chosen, layout, folder, destination, note))
             destination.require_free(path for part in parts for path in part.paths())
             rows: Counter[str] = Counter()
             for split, batch in _batches(chosen):
@@ -144,7 +144,9 @@ class _Part(NamedTuple):
         return ((self.folder + path, local) for path, local in self.writer.finish().items())
 
 
-def _open_parts(chosen: ChosenRows, layout: str, workspace: str, note: Note) -> Iterator[_Part]:
+def _open_parts(
+    chosen: ChosenRows, layout: str, workspace: str, destination: Destination, note: Note
+) -> Iterator[_Part]:
     dataset = chosen.dataset
     if layout != "source":
         normaliser = normaliser_for(layout, dataset, chosen.splits)
@@ -154,7 +156,7 @@ def _open_parts(chosen: ChosenRows, layout: str, workspace: str, note: Note) -> 
     for number, (folder, own) in enumerate((views or {"": dataset}).items()):
         os.mkdir(local := os.path.join(workspace, str(number)))
         writer = SourceWriter(own, local, chosen.is_whole)
-        yield _Part(own, own.restorer().restore, writer, folder)
+        yield _Part(own, destination.with_safe_names(own.restorer(), folder), writer, folder)
     if covered := covered_rows(dataset):
         counts = listed(f"{count:,} of {name}" for name, count in covered.items())
         note(f"Images that a later source has too are only in that one's folder: {counts}.")

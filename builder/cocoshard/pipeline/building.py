@@ -14,11 +14,10 @@ from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
-from cocoshard.dataset.manifest import (
-    class_counts,
-)
+from cocoshard.dataset.manifest import checksum, class_counts, encode_manifest
 from cocoshard.dataset.opening import Dataset, StoredProblem
 from cocoshard.dataset.row_index import decode_index
+from cocoshard.files.cache import is_known_as_same, remember_as_same
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
 from cocoshard.join.source import Source, no_rows_error, read_source
@@ -79,7 +78,11 @@ class _Build:
         if (
             previous
             and byproducts
-            and (previous.fingerprint, previous.formats) == (self.fingerprint, update.formats)
+            and previous.formats == update.formats
+            and (
+                previous.fingerprint == self.fingerprint
+                or is_known_as_same(checksum(encode_manifest(previous)), self.fingerprint)
+            )
             and all(map(update.transaction.is_in_place, previous.files()))
         ):
             return update.leave(previous, [problem for problem, _ in byproducts.stored_problems])
@@ -87,7 +90,10 @@ class _Build:
             prepared = prepare(self.listing, update.splitting, self.old, read)
             # Late enough that a wrong source leaves no empty repo, and before the long work.
             update.claim_output(not (update.settings.strict and prepared.problems))
-            return self._write(prepared, byproducts, runner)
+            outcome = self._write(prepared, byproducts, runner)
+        if previous and outcome.manifest is previous:
+            remember_as_same(checksum(encode_manifest(previous)), self.fingerprint)
+        return outcome
 
     def _byproducts(self) -> Byproducts | None:
         """None if they are lost, and then every shard is encoded again to find them."""

@@ -171,8 +171,9 @@ class Update:
     def _outcome(
         self, manifest: Manifest, written: int, problems: list[Problem], changes: Changes
     ) -> BuildOutcome:
-        notes, url = [*self.notes, *manifest.origin.notes], self.transaction.store.url
-        return BuildOutcome(url, manifest, written, problems, notes, changes)
+        store = self.transaction.store
+        notes = [*self.notes, *store.notes, *manifest.origin.notes]
+        return BuildOutcome(store.url, manifest, written, problems, notes, changes)
 
 
 def run_update(

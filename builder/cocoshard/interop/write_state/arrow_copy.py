@@ -35,6 +35,7 @@ from cocoshard.interop.write_state.stock_output import RERUN, StockOutput, Stock
 from cocoshard.schema.image_header import read_header
 from cocoshard.storage.faults import explained, retrying
 from cocoshard.storage.locations import protocol_of
+from cocoshard.storage.routing import options_for
 from cocoshard.storage.store import Store
 
 _MOST_EMBEDDED_ROWS = 64
@@ -105,7 +106,7 @@ class Embedder:
         # The options may hold a secret, so they go only to the kind of store that they are for.
         protocol, own = protocol_of(path.rpartition("::")[2]), protocol_of(self.store.url)
         is_meant = protocol == own or (own == "file" and protocol not in ("http", "https"))
-        options = {protocol: dict(self.storage_options or {})} if is_meant else {}
+        options = {protocol: options_for(protocol, self.storage_options)} if is_meant else {}
         filesystem, inner = fsspec.core.url_to_fs(path, **options)
         with filesystem.open(inner, "rb") as remote:
             is_large = (getattr(remote, "size", None) or 0) > limits.IMAGE_BYTES
