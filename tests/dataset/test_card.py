@@ -11,7 +11,7 @@ import cocoshard
 from cocoshard.dataset.card import Card
 from cocoshard.dataset.card_text import escape
 from cocoshard.hub.card_merge import merge_cards, merge_text
-from support.sources import annotation, coco, edit_json, image, write_source
+from support.sources import annotation, coco, edit_json, image, picture, write_source
 
 
 def parts(folder):
@@ -49,7 +49,7 @@ def test_the_card_describes_the_data(tmp_path, out):
         "2 images with 2 objects in 1 class, annotated with boxes.",
         "| train | 2 | 2 |",
         "| `objects.bbox` | 4 float64 | x, y, width, height in pixels |",
-        "| 0 | cat | 2 |\n| 1 | dog | 0 |",
+        "| 0 | cat | 2 |\n\nThe label map also has 1 class with no object.",
         "- description: Pets 2020",
         "- CC: x.org/a_b",
     ):
@@ -61,11 +61,55 @@ def test_no_licence_is_invented(tmp_path, out):
     assert "name no licence" in parts(out)[1]
 
 
-def test_the_cards_example_runs(tmp_path, out, capsys):
-    cocoshard.build(write_source(tmp_path / "source"), out)
-    code = re.search(r"```python\n(.*?)```", parts(out)[1], re.DOTALL)[1]
-    exec(code.replace("path/to/this/dataset", out.as_posix()), {})
+@pytest.mark.parametrize("form", ["parquet", "arrow"])
+def test_the_cards_examples_run(tmp_path, out, capsys, form):
+    data = coco([image(1), image(2, width=700)])
+    source = write_source(tmp_path / "source", data, {"images/2.jpg": picture(size=(700, 30))})
+    cocoshard.build(source, out, format=form)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", parts(out)[1], re.DOTALL):
+        exec(code.replace("path/to/this/dataset", out.as_posix()), names)
     assert capsys.readouterr().out == "cat [1.0, 2.0, 10.0, 12.5]\n"
+    assert [list(row) for row in names["annotations"]] == [["image_id", "file_name", "objects"]] * 2
+    assert [row["image_id"] for row in names["wide"]] == [2]
+
+
+def test_stock_filters_need_what_the_card_says(shared_dataset):
+    wanted = {"split": "test", "filters": [("image_id", ">", 38)]}
+    with pytest.raises(datasets.exceptions.NonMatchingSplitsSizesError):
+        datasets.load_dataset(str(shared_dataset), **wanted)
+    found = datasets.load_dataset(str(shared_dataset), verification_mode="no_checks", **wanted)
+    assert list(found["image_id"]) == [39, 40]
+
+
+@pytest.mark.parametrize(
+    ("text", "markdown"),
+    [
+        (r"http:\/\/x.org\/by-nc\/2.0\/", "<http://x.org/by-nc/2.0/>"),
+        ("https://x.org/~a/_b_?c=1&d=2#e", "<https://x.org/~a/_b_?c=1&d=2#e>"),
+        ("*At* http://x.org, (https://y.org).", r"\*At\* <http://x.org>, (<https://y.org>)."),
+        ("http://x.org><script>", "<http://x.org>&gt;&lt;script&gt;"),
+        ("[a](javascript:b)", r"\[a\](javascript:b)"),
+    ],
+)
+def test_urls_are_readable(tmp_path, out, text, markdown):
+    data = coco(info={"url": text}, licenses=[{"name": "CC", "url": text}])
+    cocoshard.build(write_source(tmp_path / "source", data), out)
+    assert {f"- url: {markdown}", f"- CC: {markdown}"} <= set(parts(out)[1].splitlines())
+
+
+def test_the_card_of_50_000_classes_is_small_and_the_names_still_load(tmp_path, out):
+    data = coco(annotations=[annotation(n, 1, category_id=n * 400) for n in range(120)])
+    data["categories"] = [{"id": n, "name": f"species {n}"} for n in range(50_000)]
+    data["categories"][0]["name"] = "long" * 50_000
+    cocoshard.build(write_source(tmp_path / "source", data), out)
+    assert (out / "README.md").stat().st_size < 20_000
+    assert "the 100 commonest of 120 classes" in parts(out)[1]
+    for streaming in (False, True):
+        features = datasets.load_dataset(str(out), split="train", streaming=streaming).features
+        assert features["image"] == datasets.Image()
+        names = features.flatten()["objects.category"].feature.names
+        assert names == [category["name"] for category in data["categories"]]
 
 
 def test_the_sources_text_stays_text(tmp_path, out):

@@ -13,7 +13,6 @@ from cocoshard.dataset import card_text
 from cocoshard.dataset.manifest import Manifest
 
 BEGIN = "<!-- cocoshard:begin (rewritten by each build; add your own text above or below) -->"
-LOCAL_LOCATION = "path/to/this/dataset"
 # Each lists the repo's configs. cocoshard writes the default one, but for `_USERS_FIELDS`.
 CONFIG_KEYS = ("configs", "dataset_info")
 _USERS_FIELDS = ("description", "citation", "homepage", "license", "version", "default")
@@ -57,7 +56,7 @@ class Card:
         keys = card_text.suggested_yaml(manifest)
         return cls({key: yaml_block(key, value) for key, value in keys.items()}, ours=_NO_TEXT)
 
-    def describing(self, manifest: Manifest, location: str = LOCAL_LOCATION) -> "Card":
+    def describing(self, manifest: Manifest, location: str = card_text.LOCAL_LOCATION) -> "Card":
         """With cocoshard's parts rewritten, and in a new card the suggested keys too."""
         blocks = self.blocks if self.ours else Card.suggested(manifest).blocks | self.blocks
         return replace(self, blocks=blocks).rewritten(manifest, location)

@@ -1,5 +1,6 @@
 """The part of a dataset card that cocoshard writes."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,13 @@ from cocoshard.dataset.features import features_yaml
 from cocoshard.dataset.manifest import Manifest
 from cocoshard.dataset.state import dataset_info
 
-_MOST_CLASSES = 100
+LOCAL_LOCATION = "path/to/this/dataset"
+# The Hub refuses a card of megabytes, so whatever grows with the data has a limit.
+_MOST_ROWS = 100
+_LONGEST_CELL = 200
+_MOST_FEATURE_BYTES = 100_000
+# Some copies of COCO have `\/` left in their URLs. Nothing that could end a link is part of one.
+_URL = re.compile(r"(https?:(?:\\?/){2}(?:\\/|[\w/.,:;?#@!&=+%~-])*(?:\\/|[\w/=]))", re.ASCII)
 _MEANINGS = {
     "image_id": "The source's id",
     "file_name": "As the source wrote it",
@@ -46,6 +53,8 @@ def managed_yaml(manifest: Manifest) -> dict[str, Record]:
     ]
     info = dataset_info(manifest)
     info |= {"features": features_yaml(manifest.features), "splits": list(info["splits"].values())}
+    if len(json.dumps(info["features"])) > _MOST_FEATURE_BYTES:
+        del info["features"]  # `datasets` then takes them from the shards.
     return {"configs": {"config_name": "default", "data_files": data_files}, "dataset_info": info}
 
 
@@ -65,20 +74,21 @@ def suggested_yaml(manifest: Manifest) -> Record:
 
 
 def body(manifest: Manifest, location: str, with_title: bool) -> str:
-    sections = [f"# {_title(manifest)}"] * with_title + [_summary(manifest)]
+    sections = [f"# {_title(manifest, location)}"] * with_title + [_summary(manifest)]
     if sheet := manifest.attachments.get("contact-sheet"):
         sections.append(f"![Some of the images with their annotations]({quote(sheet.path)})")
-    sections += ["## Loading", _loading(manifest, location), "## Splits", _splits(manifest)]
+    sections += ["## Loading", _loading(manifest, location), _loading_less(manifest, location)]
+    sections += ["## Splits", _splits(manifest)]
     sections += [
         "## Columns",
         "A row is one image. `objects` holds equally long lists, with an item for each object. "
         "Boxes are `[x, y, width, height]` in pixels, from the top left corner.",
         _table(["Column", "Type", "Meaning"], _columns(manifest), text_columns=3),
     ]
-    if manifest.class_names:
+    if any(manifest.class_counts().values()):
         sections += ["## Classes", _classes(manifest)]
     if info := manifest.origin.info:
-        facts = (f"- {escape(key)}: {escape(value)}" for key, value in info.items())
+        facts = (f"- {escape(key)}: {_with_links(value)}" for key, value in info.items())
         sections += ["## Source", "From the COCO file's `info`:", "\n".join(facts)]
     return "\n\n".join([*sections, "## Licences", _licences(manifest)])
 
@@ -94,15 +104,35 @@ def escape(text: str) -> str:
     return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", plain).replace("\0", "&#92;")
 
 
+def with_plain_urls(text: str) -> str:
+    return _URL.sub(lambda url: url[0].replace("\\/", "/"), text)
+
+
+def _with_links(text: str) -> str:
+    pieces = _URL.split(with_plain_urls(text))
+    # `escape` strips, so a letter holds the place of each neighbouring URL.
+    for number in range(0, len(pieces), 2):
+        before, after = int(number > 0), int(number + 1 < len(pieces))
+        escaped = escape("x" * before + pieces[number] + "x" * after)
+        pieces[number] = escaped[before : len(escaped) - after]
+    pieces[1::2] = [f"<{url}>" for url in pieces[1::2]]
+    return "".join(pieces)
+
+
+def _cell(text: str) -> str:
+    return escape(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}...")
+
+
 def _name(name: str) -> str:
-    return f"`{name}`" if re.fullmatch(r"[\w.]+", name) else escape(name)
+    return f"`{name}`" if re.fullmatch(r"[\w.]{1,200}", name) else _cell(name)
 
 
-def _title(manifest: Manifest) -> str:
-    """The source's description, where that is a name and not a sentence or a tool's signature."""
+def _title(manifest: Manifest, location: str) -> str:
+    """The source's description is its name, unless it is a sentence or a tool's signature."""
     text = manifest.origin.info.get("description", "")
     is_name = len(text) <= 60 and not re.search(r"\.$|^exported ", text, re.IGNORECASE)
-    return (is_name and escape(text)) or "Images with COCO annotations"
+    repo = "" if location == LOCAL_LOCATION else location.partition("/")[2]
+    return escape(text * is_name) or escape(repo) or "Images with COCO annotations"
 
 
 def _summary(manifest: Manifest) -> str:
@@ -151,6 +181,27 @@ def _loading(manifest: Manifest, location: str) -> str:
     )
 
 
+def _loading_less(manifest: Manifest, location: str) -> str:
+    start = f'"{location}", split="{next(iter(manifest.splits()))}"'
+    tasks = [name for name in ("objects", "segments", "captions") if name in manifest.features]
+    columns = json.dumps(["image_id", "file_name", *tasks])
+    if manifest.main_format == "arrow":
+        return (
+            "Annotations alone, and only some rows:\n\n```python\n"
+            f"annotations = dataset.select_columns({columns})\n"
+            'wide = dataset.filter(lambda width: width >= 640, input_columns="width")\n```'
+        )
+    return (
+        "Annotations alone, and only some rows:\n\n```python\n"
+        f"columns = {columns}\n"
+        f"annotations = load_dataset({start}, columns=columns, streaming=True)\n\n"
+        'filters = [("width", ">=", 640)]\n'
+        f"wide = load_dataset({start}, filters=filters, streaming=True)\n```\n\n"
+        "Without `streaming=True`, whole files are fetched first, and `filters` also needs "
+        '`verification_mode="no_checks"`, since fewer rows arrive than this card counts.'
+    )
+
+
 def _splits(manifest: Manifest) -> str:
     lines = [
         [
@@ -176,7 +227,7 @@ def _licences(manifest: Manifest) -> str:
     origin = manifest.origin
     if not origin.licenses:
         return "The COCO files name no licence."
-    lines = ("- " + ": ".join(map(escape, filter(None, pair))) for pair in origin.licenses)
+    lines = ("- " + ": ".join(map(_with_links, filter(None, pair))) for pair in origin.licenses)
     each = " An image's `license` is the id of its own." * ("license" in origin.image_keys)
     return f"The COCO files list these.{each}\n\n" + "\n".join(lines)
 
@@ -204,9 +255,9 @@ def _type_name(feature: Any) -> str:
 def _classes(manifest: Manifest) -> str:
     counts, names = manifest.class_counts(), manifest.class_names
     totals = sum(map(Counter, counts.values()), Counter[str]())
-    shown = set(sorted(names, key=lambda name: -totals[name])[:_MOST_CLASSES])
+    shown = {name for name, _ in totals.most_common(_MOST_ROWS)}
     lines = [
-        [str(index), escape(name), *(f"{split.get(name, 0):,}" for split in counts.values())]
+        [str(index), _cell(name), *(f"{split.get(name, 0):,}" for split in counts.values())]
         for index, name in enumerate(names)
         if name in shown
     ]
@@ -214,11 +265,17 @@ def _classes(manifest: Manifest) -> str:
     counted_as = (
         "Objects, or else panoptic segments," if "segments" in manifest.features else "Objects"
     )
-    is_cut = len(shown) < len(names)
-    which = f"the {len(shown)} commonest of {len(names):,} classes" if is_cut else "each class"
-    return f"{counted_as} in each split, for {which}:\n\n{table}"
+    is_cut = len(shown) < len(totals)
+    which = f"the {len(shown)} commonest of {len(totals):,} classes" if is_cut else "each class"
+    text = f"{counted_as} in each split, for {which}:\n\n{table}"
+    if empty := len(names) - len(totals):
+        text += f"\n\nThe label map also has {counted(empty, 'class')} with no object."
+    return text
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int) -> str:
     rule = ["---:" if number >= text_columns else "---" for number in range(len(header))]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])
+    rows = list(lines)
+    if len(rows) > _MOST_ROWS:
+        rows[_MOST_ROWS:] = [[f"and {len(rows) - _MOST_ROWS:,} more", *[""] * len(header[1:])]]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
