@@ -1,6 +1,7 @@
 """Pushing to the Hub and reading from it: the real clients against the stand-in."""
 
 import json
+import random
 import re
 import shutil
 import subprocess
@@ -248,6 +249,7 @@ def test_additions_to_both_cards_survive(hub, client, name, source, built):
         "Pets",
     )
     assert f'load_dataset("{name}"'.encode() in pushed
+    assert f"\n# {name.removeprefix('acme/')}\n".encode() in pushed
     assert not client.push(built, name).changed
 
 
@@ -290,6 +292,15 @@ def test_a_repo_that_would_break_is_left_alone(hub, client, name, built, files, 
     with pytest.raises(CocoshardError, match=message):
         client.push(built, name)
     assert len(repo.commits) == 1
+
+
+def test_50_000_classes_can_be_pushed(hub, client, name, tmp_path, out):
+    names = [f"species {n}" for n in range(50_000)]
+    data = coco(categories=[{"id": n, "name": name} for n, name in enumerate(names)])
+    cocoshard.build(write_source(tmp_path / "source", data), out)
+    client.push(out, name)
+    code = "datasets.load_dataset(n, split='train').features.flatten()['objects.category']"
+    assert client.eval(f"{code}.feature.names", n=name) == names
 
 
 # Faults
@@ -384,6 +395,62 @@ def test_a_killed_push_changes_nothing(hub, client, name, source, built):
     client.push(built, name)
     assert shard_uploads(hub) == 5
     assert client.stock_rows(name) == {"train": parquet_rows(built)}
+
+
+# Xet, which is how the client uploads unless it is told not to
+
+
+@pytest.fixture(scope="module")
+def xet_client(server, tmp_path_factory):
+    with hub_client(server, tmp_path_factory.mktemp("home"), with_xet=True) as client:
+        yield client
+
+
+@pytest.fixture
+def never_sent(source):
+    """The client does not send a chunk twice."""
+    (source / "images/1.jpg").write_bytes(picture() + uuid.uuid4().bytes)
+    return source
+
+
+def test_a_push_through_xet(hub, xet_client, name, source, out):
+    noise = random.Random(0).randbytes(1 << 20)
+    (source / "images/4.jpg").write_bytes(picture() + noise)
+    for _ in range(2):
+        known = set(hub.xorbs)
+        cocoshard.build(source, out)
+        xet_client.push(out, name)
+        assert xet_client.stock_rows(name) == {"train": parquet_rows(out)}
+        edit(source)
+    assert "put" not in hub.requests
+    sent = sum(len(chunk) for key in hub.xorbs.keys() - known for chunk in hub.xorbs[key])
+    assert 0 < sent < len(noise) / 2
+
+
+@pytest.mark.parametrize("route", ["xet_token", "xorb", "xet_shard"])
+@pytest.mark.parametrize(
+    ("status", "words"), [(401, "refused the token.*HF_TOKEN"), (403, "write access")]
+)
+def test_xets_refusal_gives_the_token_advice_at_once(
+    hub, xet_client, name, never_sent, built, route, status, words
+):
+    hub.on(route, RefusalError(status), times=1000)
+    with pytest.raises(CocoshardError, match=f"{name}.*{words}") as refusal:
+        xet_client.push(built, name)
+    assert (xet_client.waits, len(hub.repos[name].commits)) == ([], 1)
+    assert "http:" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_xets_passing_faults_are_retried(hub, xet_client, name, never_sent, built, words):
+    hub.on("xorb", FAULTS[words], times=1000)
+    with pytest.raises(CocoshardError, match=words):
+        xet_client.push(built, name)
+    hub.mend()
+    hub.on("xorb", FAULTS[words], times=3)
+    xet_client.push(built, name)
+    assert xet_client.waits
+    assert xet_client.verify(name, against=never_sent).ok
 
 
 # More files than one commit takes

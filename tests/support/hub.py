@@ -1,8 +1,8 @@
 """A stand-in for the Hugging Face Hub on loopback, for the real clients to talk to.
 
-It has the routes that `huggingface_hub` and `datasets` use for dataset repos, with LFS and without
-Xet. It honours tokens, privacy and parent commits, pages its listings, and refuses a commit of
-over 100 files.
+It has the routes that `huggingface_hub` and `datasets` use for dataset repos, and takes uploads
+through LFS or Xet. It honours tokens, privacy and parent commits, pages its listings, and refuses
+a commit of over 100 files and a card of over a megabyte.
 """
 
 import base64
@@ -16,6 +16,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -24,8 +25,11 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 import yaml
 
+from support import xet
+
 WRITER, READER, STRANGER = "hf_writer", "hf_reader", "hf_stranger"
 PAGE = 50
+_XET_TOKEN = "for-xet-alone"
 _REPO = r"(?P<name>[^/]+/[^/]+?)"
 _ROUTES = [
     ("POST", r"/api/repos/create", "create"),
@@ -34,6 +38,9 @@ _ROUTES = [
     ("POST", rf"/datasets/{_REPO}\.git/info/lfs/objects/batch", "batch"),
     ("PUT", r"/lfs/(?P<oid>\w+)", "put"),
     ("GET", r"/lfs/(?P<oid>\w+)", "get"),
+    ("GET", rf"/api/datasets/{_REPO}/xet-write-token/(?P<revision>[^/]+)", "xet_token"),
+    ("POST", r"/(?:v1/)?xorbs?/default/(?P<key>\w+)", "xorb"),
+    ("POST", r"/(?:v1/)?shards", "xet_shard"),
     ("POST", rf"/api/datasets/{_REPO}/commit/(?P<revision>[^/]+)", "commit"),
     ("POST", rf"/api/datasets/{_REPO}/paths-info/(?P<revision>[^/]+)", "paths_info"),
     ("GET", rf"/api/datasets/{_REPO}/commits/(?P<revision>[^/]+)", "commits"),
@@ -80,13 +87,15 @@ class Hub:
         self.endpoint = endpoint
         self.lock = threading.RLock()
         self.repos = {}
+        # Never reset, because a client remembers which chunks it has sent.
+        self.xorbs = {}
         self.reset()
 
     def reset(self):
         self.repos.clear()
         self.objects = {}
         self.lfs_endings = (".parquet", ".arrow", ".jpg", ".png", ".zip")
-        # What has been asked: each request's route, each LFS upload, and each read's path and size.
+        # What has been asked: each request's route, each upload, and each read's path and size.
         self.requests, self.uploads, self.downloads = [], [], []
         self._hooks = []
 
@@ -102,9 +111,16 @@ class Hub:
     def mend(self):
         self._hooks.clear()
 
-    def environment(self, token=WRITER):
-        tokens = {"HF_TOKEN": token} if token else {}
-        return {**os.environ, "HF_ENDPOINT": self.endpoint, **tokens}
+    def environment(self, token=WRITER, with_xet=False):
+        own = {"HF_ENDPOINT": self.endpoint, **({"HF_TOKEN": token} if token else {})}
+        if with_xet:
+            own |= {"HF_HUB_DISABLE_XET": "0", "HF_XET_TELEMETRY_ENABLED": "0"}
+            # It waits between its own retries where `time.sleep` cannot be replaced.
+            own |= {
+                "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+                "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1",
+            }
+        return {**os.environ, **own}
 
     def answer(self, method, url, headers, body):
         parts = urlsplit(url)
@@ -189,6 +205,8 @@ class _Request:
         return 200, url, {}
 
     def validate(self):
+        if len(self.body) > 1_000_000:
+            raise RefusalError(413, "Payload Too Large")
         front = re.match(r"---\n(.*?)\n---\n", json.loads(self.body)["content"], re.DOTALL)
         if front and " " in str(yaml.safe_load(front[1]).get("license", "")):
             errors = [{"message": '"license" must be one of [apache-2.0, mit, ...]'}]
@@ -211,7 +229,10 @@ class _Request:
 
     def batch(self, name):
         self._open(name, write=True)
-        objects = json.loads(self.body)["objects"]
+        asked = json.loads(self.body)
+        objects = asked["objects"]
+        if "xet" in asked["transfers"]:
+            return 200, {"transfer": "xet", "objects": objects}, {}
         for item in objects:
             if item["oid"] not in self.hub.objects:
                 item["actions"] = {"upload": {"href": f"{self.hub.endpoint}/lfs/{item['oid']}"}}
@@ -223,6 +244,29 @@ class _Request:
         self.hub.objects[oid] = self.body
         self.hub.uploads.append(self.body)
         return 200, b"", {}
+
+    def xet_token(self, name, revision):
+        self._open(name, revision, write=True)
+        url, until = self.hub.endpoint, int(time.time()) + 3600
+        headers = {"Cas-Url": url, "Access-Token": _XET_TOKEN, "Token-Expiration": until}
+        body = {"casUrl": url, "accessToken": _XET_TOKEN, "exp": until}
+        return 200, body, {f"X-Xet-{key}": value for key, value in headers.items()}
+
+    def _require_xet_token(self):
+        if self.token != _XET_TOKEN:
+            raise RefusalError(401, "not a Xet token")
+
+    def xorb(self, key):
+        self._require_xet_token()
+        self.hub.xorbs[key] = xet.chunks_of(self.body)
+        return 200, {"was_inserted": True}, {}
+
+    def xet_shard(self):
+        self._require_xet_token()
+        for data in map(b"".join, xet.files_of(self.body, self.hub.xorbs)):
+            self.hub.objects[hashlib.sha256(data).hexdigest()] = data
+            self.hub.uploads.append(data)
+        return 200, {"result": 1}, {}
 
     def commit(self, name, revision):
         repo, sha, files = self._open(name, revision, write=True)
@@ -408,8 +452,8 @@ class Client:
 
 
 @contextmanager
-def hub_client(hub, home):
-    environment = {**hub.environment(), "HF_HOME": str(home)}
+def hub_client(hub, home, with_xet=False):
+    environment = {**hub.environment(with_xet=with_xet), "HF_HOME": str(home)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", _SERVE], env=environment, **pipes) as process:
         yield Client(process)

@@ -18,6 +18,8 @@ RETRY_DELAYS = (0.5, 2.0, 5.0)
 _LONGEST_WAIT = 330
 _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _LIBRARIES = ("requests", "urllib3", "httpx", "httpcore", "http", "hf_xet")
+# Xet's errors have no reply, and the status only in their text.
+_XET_STATUS = re.compile(r"(?:HTTP status (?:client|server) error |\bStatus)\((\d{3})\b")
 _LOG_IN = "Set HF_TOKEN, or run `hf auth login`"
 
 
@@ -27,6 +29,9 @@ class HubFault:
         replies = (getattr(cause, "response", None) for cause in self._causes)
         self._reply: Any = next((reply for reply in replies if reply is not None), None)
         self.status: int | None = getattr(self._reply, "status_code", None)
+        self._headers = getattr(self._reply, "headers", {})
+        if self.status is None and (said := _XET_STATUS.search(str(self._causes[-1]))):
+            self.status = int(said[1])
 
     def is_a(self, name: str) -> bool:
         return any(kind.__name__ == name for cause in self._causes for kind in type(cause).__mro__)
@@ -56,10 +61,9 @@ class HubFault:
     def _asked_wait(self) -> int:
         if self.status not in (429, 503):
             return 0
-        headers = self._reply.headers
-        match = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+        match = re.fullmatch(r"(\d+)", self._headers.get("Retry-After", ""))
         if self.status == 429:
-            match = match or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
+            match = match or re.search(r"\bt=(\d+)", self._headers.get("RateLimit", ""))
         return int(match[1]) if match else 0
 
     def advice(self, has_token: bool) -> str:
@@ -95,8 +99,7 @@ class HubFault:
         return f"the Hub refused ({detail}). Run the command again once that is mended."
 
     def _detail(self) -> str:
-        said = self._reply.headers.get("X-Error-Message") if self.status else None
-        said = said or next(
+        said = self._headers.get("X-Error-Message") or next(
             filter(None, (getattr(c, "server_message", 0) for c in self._causes)), 0
         )
         # Not the client's text where there is a reply: it quotes signed upload URLs.
