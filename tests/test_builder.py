@@ -22,7 +22,7 @@ from PIL import Image
 
 import cocoshard
 from support.readers import parquet_rows, raw_rows
-from support.sources import edit_json, pad, picture, snapshot, write_files
+from support.sources import coco, edit_json, pad, picture, snapshot, write_files, write_source
 
 ROOT = Path(__file__).parents[1]
 ROWS = {"train": 24, "validation": 8, "test": 8}
@@ -105,6 +105,67 @@ def test_as_dataset_gives_what_was_written(shared_sample, shared_dataset, out, o
     assert builder.info.splits["train"].num_examples == 24
     assert datasets.load_dataset(str(out)).num_rows == ROWS
     assert (out / "dataset_dict.json").exists() != (out / "data").exists()
+
+
+def test_the_config_holds_the_options_and_no_secret(shared_sample):
+    secret = {"source_storage_options": {"secret": "hush"}, "storage_options": {"secret": "hush"}}
+    builder = cocoshard.CocoBuilder(data_dir=shared_sample, exif="stored", strict=True, **secret)
+    config = builder.config
+    assert isinstance(config, datasets.BuilderConfig)
+    assert (config.data_dir, config.exif, config.strict) == (shared_sample, "stored", True)
+    assert pickle.loads(pickle.dumps(config)) == config
+    assert "hush" not in repr(config) + repr(builder.info) + builder.cache_dir
+
+
+@pytest.mark.parametrize("with_output", [False, True])
+def test_info_before_and_after(tmp_path, out, with_output):
+    about = {
+        "info": {"description": "Pets", "url": r"http:\/\/pets.example"},
+        "licenses": [{"name": "CC BY 4.0", "url": "x"}, {"url": "http://mine.example"}],
+    }
+    source = write_source(tmp_path / "source", coco(**about), {"images/2.jpg": "no picture"})
+    builder = cocoshard.load_dataset_builder(source, cache_dir=tmp_path / "cache")
+    facts = ("Pets", "http://pets.example", "CC BY 4.0; http://mine.example")
+    info = builder.info
+    assert (info.description, info.homepage, info.license) == facts
+    assert (info.splits["train"].num_examples, info.dataset_size) == (2, None)
+    builder.download_and_prepare(str(out) if with_output else None)
+    for info in (builder.info, builder.as_dataset("train").info):
+        assert (info.description, info.homepage, info.license) == facts
+        assert info.splits["train"].num_examples == 1
+        assert len(picture()) < info.splits["train"].num_bytes == info.dataset_size < 2000
+    info = builder.info
+    stored = out.glob("train/*.arrow") if with_output else source.rglob("*.j*")
+    assert info.download_size == sum(file.stat().st_size for file in stored)
+    assert info.size_in_bytes == info.download_size + info.dataset_size
+
+
+def test_both_formats_in_one_call(shared_sample, shared_dataset, out):
+    cocoshard.CocoBuilder(data_dir=shared_sample).download_and_prepare(out, file_format="both")
+    for load in (datasets.load_dataset, datasets.load_from_disk):
+        assert raw_rows(load(str(out))["test"]) == parquet_rows(shared_dataset, "test")
+    assert parquet_rows(out) == parquet_rows(shared_dataset)
+
+
+def test_parquet_in_the_cache(tmp_path):
+    source, cache = write_source(tmp_path / "source"), tmp_path / "cache"
+    builder = cocoshard.CocoBuilder(data_dir=source, cache_dir=cache)
+    for shade in (5, 6):
+        (source / "images/1.jpg").write_bytes(picture(shade))
+        builder.download_and_prepare(file_format="parquet")
+        rows = parquet_rows(Path(builder.cache_dir))
+        assert rows[0]["image"]["bytes"] == picture(shade)
+        assert raw_rows(builder.as_dataset("train")) == rows
+        assert raw_rows(cocoshard.load_dataset(source, split="train", cache_dir=cache)) == rows
+    assert [len(list(cache.rglob(f"*.{end}"))) for end in ("parquet", "arrow")] == [1, 2]
+
+
+def test_a_builder_whose_copy_was_superseded_follows(tmp_path):
+    builder = cocoshard.CocoBuilder(data_dir=write_source(tmp_path))
+    builder.download_and_prepare()
+    (tmp_path / "images/1.jpg").write_bytes(picture(5))
+    cocoshard.load_dataset(tmp_path)
+    assert raw_rows(builder.as_dataset("train"))[0]["image"]["bytes"] == picture(5)
 
 
 def test_every_way_of_loading_shows_an_edit(sample, out):

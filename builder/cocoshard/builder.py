@@ -3,15 +3,18 @@
 `datasets` swaps `open` and `os.path` in a builder's own module, so this one does no I/O.
 """
 
+import dataclasses
 import functools
 import inspect
+import logging
+import uuid
 from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
 from typing_extensions import Unpack
 
+from cocoshard.base.code_digest import code_digest
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import (
     PathLike,
@@ -25,12 +28,25 @@ from cocoshard.base.options import (
     takes_options,
     worker_count,
 )
-from cocoshard.base.temp_folder import TempFolder
-from cocoshard.base.values import Record, digest
+from cocoshard.base.values import Record
+from cocoshard.dataset.cached_copies import copy_name, filling, is_filled, usable_cache
+from cocoshard.dataset.manifest import Format
 from cocoshard.dataset.opening import open_dataset
-from cocoshard.dataset.stock import cache_fault, load_built
-from cocoshard.pipeline.examples import LiveSource, Piece, examples, own_errors
+from cocoshard.dataset.state import dataset_info
+from cocoshard.dataset.stock import Request, Tables, info_of, load_built
+from cocoshard.pipeline.examples import LiveSource, Piece, examples, tables
 from cocoshard.pipeline.updating import BuildSettings
+from cocoshard.storage.locations import copyable
+
+_logger = logging.getLogger("cocoshard")
+_FORMATS: dict[str, tuple[Format, ...]] = {
+    "arrow": ("arrow",),
+    "parquet": ("parquet",),
+    "both": ("parquet", "arrow"),
+}
+# Like `storage_options` it may hold secrets, and so belongs to a builder and not to its config.
+_SOURCE_STORAGE = "source_storage_options"
+_OPTIONS = {n: o for n, o in declared_options(RowKeywords).items() if n != _SOURCE_STORAGE}
 
 _Parent = datasets.GeneratorBasedBuilder
 
@@ -53,8 +69,39 @@ class _BuilderKeywords(RowKeywords, total=False):
     writer_batch_size: Any
 
 
+if TYPE_CHECKING:
+    _OptionFields: Any
+else:
+    _OptionFields = dataclasses.make_dataclass(
+        "_OptionFields",
+        [(name, kind, option.default) for name, (kind, option) in _OPTIONS.items()],
+        bases=(datasets.BuilderConfig,),
+        eq=False,
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class CocoConfig(_OptionFields):  # type: ignore[misc]
+    """A `CocoBuilder`'s `config`: `data_dir`, `strict`, and the options that decide the rows.
+
+    Example:
+        >>> cocoshard.CocoBuilder(data_dir="my-coco", only_listed=True).config.only_listed
+        True
+    """
+
+    strict: bool = False
+    # None leaves an existing dataset its own.
+    seed: int | None = None
+
+    def create_config_id(self, config_kwargs: Record, custom_features: Any = None) -> str:
+        """The builder's `hash` tells one config's copies from another's."""
+        return f"{self.name}-coco"
+
+
 class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
     """Yields a COCO source's joined rows, with `Image` and `ClassLabel` features.
+
+    A subclass may override `_info` and `_generate_examples`, calling `super()` in each.
 
     Args:
         data_dir: The source, as for `cocoshard.build`.
@@ -66,6 +113,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
     """
 
     VERSION = datasets.Version("1.0.0")
+    BUILDER_CONFIG_CLASS = CocoConfig
 
     @takes_options
     def __init__(
@@ -78,41 +126,81 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         **builder_options: Unpack[_BuilderKeywords],
     ) -> None:
         """The options are those of `cocoshard.build`."""
-        if data_dir is None:
-            raise UsageError("CocoBuilder needs data_dir: the folder or zip with the COCO files.")
-        options = SourceOptions.parse(builder_options)
-        splitting = SplitOptions.parse(builder_options)
-        self._source = LiveSource(data_dir, options, splitting, strict, storage_options)
-        ours = declared_options(RowKeywords)
-        self._builder_options: dict[str, Any] = {
-            k: v for k, v in builder_options.items() if k not in ours
-        }
-        self._allow_loss = allow_loss
-        self._built: tuple[PathLike, StorageOptions] | None = None
-        self._start()
+        subclass_names = set(vars(self))
+        given: Record = {**builder_options, **({"strict": True} if strict else {})}
+        self._source_storage = given.pop(_SOURCE_STORAGE, None)
+        self._builder_options: Record = {**given, "data_dir": data_dir, "dataset_name": "cocoshard"}
+        self._storage, self._allow_loss = copyable(storage_options), allow_loss
+        self._built: tuple[PathLike, StorageOptions, PathLike | None] | None = None
+        self._has_filled = False
+        self._start("new", datasets.DatasetInfo())  # Only the parent can choose the config.
+        self._source = self._open_source()
+        self._own_names = set(vars(self)) - subclass_names | {"_own_names"}
+        self._start(self._copy_name(), self._own_info())
 
-    def _start(self) -> None:
-        # The parent's cache goes by `hash`, and otherwise knows nothing of the source's contents.
-        # 3.6 cannot read a cache that a later version wrote.
-        version = [self._source.fingerprint, datasets.__version__]
-        own = {"dataset_name": "cocoshard", "hash": digest(version)}
-        defaults = {"writer_batch_size": self._source.rows_per_batch()}
-        self._cache_fault = cache_fault(self._builder_options.get("cache_dir"))
-        # The parent makes its folder at once, though streaming and `output_dir` need none.
-        with TempFolder() if self._cache_fault else nullcontext() as spare:
-            own |= {"cache_dir": spare} if spare else {}
+    def _start(self, name: str, info: datasets.DatasetInfo) -> None:
+        """The parent's cache goes by `hash`, and otherwise knows nothing of the source."""
+        defaults = {"writer_batch_size": name != "new" and self._source.rows_per_batch()}
+        with usable_cache(self._builder_options.get("cache_dir")) as cache:
+            own = {"hash": name, "info": info, "cache_dir": cache}
             super().__init__(**defaults | self._builder_options | own)
-        self._started_with = self._source.fingerprint
 
-    def _follow_source(self) -> None:
+    def _open_source(self) -> LiveSource:
+        if not isinstance(self.config, CocoConfig):
+            raise UsageError(f"The configs of {type(self).__name__} must be CocoConfigs.")
+        if self.config.data_dir is None:
+            raise UsageError("CocoBuilder needs data_dir: the folder or zip with the COCO files.")
+        given: Any = {name: getattr(self.config, name) for name in _OPTIONS}
+        given[_SOURCE_STORAGE] = self._source_storage and copyable(self._source_storage)
+        options, splitting = SourceOptions.parse(given), SplitOptions.parse(given)
+        return LiveSource(
+            self.config.data_dir, options, splitting, self.config.strict, self._storage
+        )
+
+    def _own_info(self) -> datasets.DatasetInfo:
+        given = self._builder_options.get("info")
+        return given.copy() if given else self._info()
+
+    def _copy_name(self, form: str = "arrow") -> str:
+        """All that decides the rows. A change of the source or of the code supersedes a copy."""
+        kind, options = type(self), self._builder_options
+        features = options.get("features") or getattr(options.get("info"), "features", None)
+        what = [self._source.identity, form, features and features.to_dict()]
+        content = [self._source.content]
+        if kind is not CocoBuilder:
+            stock = {field.name for field in dataclasses.fields(CocoConfig)}
+            settings = [
+                {name: value for name, value in vars(self).items() if name not in self._own_names},
+                {name: value for name, value in vars(self.config).items() if name not in stock},
+            ]
+            heirs = [base for base in kind.__mro__ if base not in CocoBuilder.__mro__]
+            packages = {base.__module__.partition(".")[0] for base in heirs}
+            what += [kind.__module__, kind.__qualname__]
+            try:
+                content.append(code_digest(kind, packages))
+                what.append(code_digest(settings, packages))
+            except Exception as error:  # Pickling runs other people's code.
+                _logger.warning(
+                    "cocoshard cannot tell whether %s has changed (%s), so its rows are generated "
+                    "every time.",
+                    kind.__name__,
+                    error,
+                )
+                content.append(uuid.uuid4().hex)
+        return copy_name(what, content)
+
+    def _follow_source(self, form: str = "arrow") -> None:
         self._source.refresh()
-        if self._source.fingerprint != self._started_with:
-            self._start()
+        if (name := self._copy_name(form)) != self.hash:
+            self._start(name, self._own_info())
 
     def _info(self) -> datasets.DatasetInfo:
-        return datasets.DatasetInfo(
-            features=datasets.Features.from_dict(self._source.prepared.features())
-        )
+        prepared = self._source.prepared
+        info = info_of(self._source.origin(), prepared.features())
+        info.splits = datasets.SplitDict()
+        for split, positions in prepared.splits.items():
+            info.splits.add(datasets.SplitInfo(split, num_examples=len(positions)))
+        return info
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         pieces = self._source.pieces()
@@ -127,38 +215,57 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         """With `output_dir`, do what `cocoshard.build` does; without, fill the cache.
 
         Unlike the parent's method, this deletes no folder, keeps no stale shard and embeds every
-        image. With no `file_format` it writes Arrow, which `load_from_disk` opens at once.
+        image. `file_format` is "arrow", which `load_from_disk` opens, "parquet" or "both".
 
         Example:
             >>> builder.download_and_prepare("out", file_format="parquet", max_shard_size="200MB")
         """
         call = inspect.signature(super().download_and_prepare).bind(*args, **kwargs)
-        given = call.arguments
-        output, self._built = given.get("output_dir"), None
-        if output is None:
-            self._follow_source()
-            if self._cache_fault:
-                raise self._cache_fault
+        given, cache = call.arguments, self._builder_options.get("cache_dir")
+        form = given.get("file_format") or "arrow"
+        require_choice("file_format", form, list(_FORMATS))
+        self._built = None
+        if (output := given.get("output_dir")) is not None:
+            storage = copyable(given.get("storage_options") or self._storage)
+            self._build(output, storage, form, given)
+            self._built = (output, storage, cache)
+            return
+        self._follow_source(form)
+        with filling(cache, self.cache_dir):
+            if form != "arrow":
+                self._build(self.cache_dir, None, form, given)
+                # So that the copy which `as_dataset` makes goes when this one does.
+                self._built = (self.cache_dir, None, f"{self.cache_dir}/.loaded")
+                return
             if not self._source.is_local():
                 # Forked workers hang on a remote client, and its reads are concurrent anyway.
                 given["num_proc"] = None
-            with own_errors():
+            # The parent would hold the rows to this plan, but some files turn out not to be images.
+            planned, self.info.splits = self.info.splits, None
+            try:
                 super().download_and_prepare(*call.args, **call.kwargs)
-            return
-        form: Any = given.get("file_format") or "arrow"
+            finally:
+                self.info.splits = self.info.splits or planned
+        self._has_filled = True
+        self._set_sizes(self._source.size())
+
+    def _build(self, output: PathLike, storage: StorageOptions, form: str, given: Record) -> None:
         size = given.get("max_shard_size")
-        require_choice("file_format", form, ("arrow", "parquet"))
-        storage = given.get("storage_options") or self._source.storage
-        limit = None if size is None else parse_size(size)
         settings = BuildSettings(
-            (form,), worker_count(given.get("num_proc")), limit, allow_loss=self._allow_loss
+            _FORMATS[form],
+            worker_count(given.get("num_proc")),
+            None if size is None else parse_size(size),
+            allow_loss=self._allow_loss,
         )
         manifest = self._source.build(output, storage, settings)
-        self.info.features = datasets.Features.from_dict(manifest.features)
-        self.info.splits = datasets.SplitDict()
-        for split, rows in manifest.rows().items():
-            self.info.splits.add(datasets.SplitInfo(split, num_examples=rows))
-        self._built = (output, storage)
+        built = datasets.DatasetInfo.from_dict(dataset_info(manifest))
+        self.info.features, self.info.splits = built.features, built.splits
+        self._set_sizes(built.download_size)
+
+    def _set_sizes(self, stored: int) -> None:
+        info = self.info
+        info.dataset_size = sum(split.num_bytes for split in info.splits.values())
+        info.download_size, info.size_in_bytes = stored, stored + info.dataset_size
 
     @functools.wraps(_Parent.as_dataset, assigned=())
     def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
@@ -169,15 +276,15 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
             >>> image = builder.as_dataset("train")[0]["image"]
         """
         if self._built is None:
+            if self._has_filled and not is_filled(self.cache_dir):  # A newer copy superseded it.
+                self.download_and_prepare()
             return super().as_dataset(*args, **kwargs)
         given = inspect.signature(super().as_dataset).bind(*args, **kwargs).arguments
-        more = {
-            "keep_in_memory": given.get("in_memory"),
-            "cache_dir": self._builder_options.get("cache_dir"),
-        }
-        return load_built(
-            open_dataset(*self._built), given.get("split"), False, self._built[1], **more
+        output, storage, cache = self._built
+        request = Request(
+            given.get("split"), cache_dir=cache, keep_in_memory=given.get("in_memory", False)
         )
+        return load_built(open_dataset(output, storage), request)
 
     @functools.wraps(_Parent.as_streaming_dataset, assigned=())
     def as_streaming_dataset(self, *args: Any, **kwargs: Any) -> Any:
@@ -188,3 +295,14 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         """
         self._follow_source()
         return super().as_streaming_dataset(*args, **kwargs)
+
+
+def source_tables(builder: CocoBuilder) -> Tables:
+    """The source's rows as Arrow, from which columns and rows can be selected."""
+    source = builder._source
+    info = info_of(source.origin(), source.prepared.features())
+    parts: Any = {
+        split: [functools.partial(tables, piece) for piece in pieces]
+        for split, pieces in source.pieces().items()
+    }
+    return Tables(info, parts, source.identity, source.content, source.is_local())

@@ -1,20 +1,21 @@
 """Stand-ins for the two `datasets` calls that cannot take a COCO folder or an S3 prefix."""
 
-import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import datasets
 
 from cocoshard.base.errors import UsageError
-from cocoshard.base.options import PathLike, StorageOptions
-from cocoshard.builder import CocoBuilder
+from cocoshard.base.options import PathLike, RowKeywords, StorageOptions, declared_options
+from cocoshard.builder import CocoBuilder, source_tables
 from cocoshard.dataset.opening import dataset_in, find_dataset
-from cocoshard.dataset.stock import load_built
+from cocoshard.dataset.stock import Request, load_built, load_tables, prepared_splits
 from cocoshard.storage.hub_address import find_address, token_in
 from cocoshard.storage.hub_repo import HubSnapshot, Repo
+from cocoshard.storage.locations import copyable
 
-_SOURCE_OPTIONS = inspect.signature(CocoBuilder).parameters.keys()
+_SOURCE_OPTIONS = {*declared_options(RowKeywords), "strict", "allow_loss"}
 
 
 def load_dataset_builder(path: PathLike, **options: Any) -> CocoBuilder:
@@ -28,49 +29,77 @@ def load_dataset_builder(path: PathLike, **options: Any) -> CocoBuilder:
 
 def load_dataset(
     path: PathLike,
+    name: str | None = None,
     *,
     split: Any = None,
     streaming: bool = False,
+    columns: Sequence[str] | None = None,
+    filters: Any = None,
+    features: Any = None,
+    cache_dir: PathLike | None = None,
+    keep_in_memory: bool | None = None,
+    num_proc: int | None = None,
+    download_config: Any = None,
+    download_mode: Any = None,
+    verification_mode: Any = None,
+    revision: int | str | None = None,
+    token: str | bool | None = None,
     storage_options: StorageOptions = None,
     **options: Any,
 ) -> Any:
-    """Open a COCO source or a built dataset, as it is now and never from a stale cache.
+    """Open a COCO source or a built dataset as it is now, as `datasets.load_dataset` would.
 
     Args:
         path: A folder, an archive, an fsspec URL such as `s3://`, or a dataset on the Hub. One
             there that cocoshard did not build goes to `datasets.load_dataset`.
-        split: As for `datasets.load_dataset`; all splits by default.
+        split: All splits by default.
         streaming: Read rows as they are asked for, and cache nothing.
+        columns: Only these. Of a Parquet dataset, no other column is fetched.
+        filters: Only the rows that pass, such as `[("width", ">=", 640)]` or a pyarrow expression.
+        revision: A version of a dataset; on the Hub, a branch, a tag or a commit.
         storage_options: Passed to fsspec.
-        options: `cache_dir`; for the Hub, `revision` and `token`; and for a source, the options
-            of `CocoBuilder`.
+        options: For a source, the options of `CocoBuilder`.
 
     Example:
         >>> cocoshard.load_dataset("s3://bucket/coco", split="train")[0]["image"].size
         (256, 256)
+        >>> cocoshard.load_dataset("out", split="test", columns=["image_id", "objects"]).shape
+        (8, 2)
     """
+    request = Request(
+        split, streaming, columns, filters, features, cache_dir, keep_in_memory,
+        None if streaming else num_proc, download_config, download_mode, verification_mode,
+    )  # fmt: skip
+    options.pop("trust_remote_code", None)
+    storage = copyable(storage_options or getattr(download_config, "storage_options", None))
+    if (token := getattr(download_config, "token", None) if token is None else token) is not None:
+        storage["hf"] = {"token": token}
     if address := find_address(path):
-        if revision := options.pop("revision", None):
-            address = replace(address, revision=revision)
-        if token := options.pop("token", None):
-            storage_options = {**(storage_options or {}), "hf": {"token": token}}
-        hub = HubSnapshot(Repo(address, token_in(storage_options)))
+        address = replace(address, revision=str(revision)) if revision else address
+        hub = HubSnapshot(Repo(address, token_in(storage)))
+        is_other_config = name not in (None, "default") or options.keys() - _SOURCE_OPTIONS
         path, dataset = address.url, dataset_in(hub)
-        if dataset is None and not options.keys() & _SOURCE_OPTIONS:
+        if (dataset is None or is_other_config) and not options.keys() & _SOURCE_OPTIONS:
             where = {"revision": address.revision, "token": hub.repo.token}
             return datasets.load_dataset(
-                address.repo_id, split=split, streaming=streaming, **where, **options
+                address.repo_id, name, **where, **request.given(), **options
             )
     else:
-        dataset = find_dataset(path, storage_options)
+        dataset = find_dataset(path, storage)
+    if name not in (None, "default"):
+        raise UsageError(f"{path} has no config {name!r}. To choose a split, pass split=.")
     if dataset:
-        if unusable := sorted(options.keys() - {"cache_dir"}):
+        if options:
             raise UsageError(
-                f"{path} is a built dataset, and {', '.join(unusable)} is for sources."
+                f"{path} is a built dataset, which takes no {', '.join(sorted(options))}."
             )
-        return load_built(dataset, split, streaming, storage_options, **options)
-    builder = CocoBuilder(data_dir=path, storage_options=storage_options, **options)
+        return load_built(dataset, request)
+    options |= {"data_dir": path, "storage_options": storage}
+    if request.selects:
+        builder = CocoBuilder(**options, **request.given("cache_dir"))
+        return load_tables(source_tables(builder), request)
+    builder = CocoBuilder(**options, **request.given("cache_dir", "features"))
     if streaming:
         return builder.as_streaming_dataset(split)
-    builder.download_and_prepare()
-    return builder.as_dataset(split)
+    builder.download_and_prepare(**request.given("download_mode", "verification_mode", "num_proc"))
+    return prepared_splits(builder, request)

@@ -35,6 +35,8 @@ class _ParquetWriter:
             write_statistics=[path for path in packed if path in schema.names],
             write_page_index=True,
             write_batch_size=16384,
+            # Pages end where their values say, so Xet uploads less of an edited shard.
+            use_content_defined_chunking=True,
         )
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0

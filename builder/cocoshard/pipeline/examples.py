@@ -3,28 +3,30 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from cocoshard.base.errors import CocoshardError
 from cocoshard.base.options import PathLike, SourceOptions, SplitOptions, StorageOptions
 from cocoshard.base.problems import Problem, require_none, summarize
 from cocoshard.base.values import Record, digest
 from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import IMAGE_COLUMNS
-from cocoshard.dataset.manifest import Manifest
+from cocoshard.dataset.manifest import Manifest, Origin
+from cocoshard.dataset.selection import Selection
 from cocoshard.files.listing import Listing, list_source
 from cocoshard.files.tree import are_local
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source, read_source
 from cocoshard.pipeline.batches import Conversion, to_batches
 from cocoshard.pipeline.building import run_build
+from cocoshard.pipeline.digests import shard_key
+from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.prepare import Prepared, prepare
 from cocoshard.pipeline.updating import BuildSettings
-from cocoshard.storage.locations import copyable
+from cocoshard.storage.locations import protocol_of
 
 _logger = logging.getLogger("cocoshard")
 # Enough for `num_proc` and a DataLoader's workers to share.
@@ -55,10 +57,13 @@ class LiveSource:
     ) -> None:
         self._location, self._options, self._splitting = location, options, splitting
         self._notes: list[str] = []
-        self._strict, self.storage = strict, copyable(storage)
+        self._strict, self._storage = strict, storage
         self._parsed: Source | None = None
         self._planned: Prepared | None = None
-        self.fingerprint = ""
+        self._fingerprint = ""
+        place = os.path.abspath(location) if protocol_of(location) == "file" else location
+        # Which source this is, and a digest of what its rows are made from.
+        self.identity, self.content = digest([place, repr(options), repr(splitting), strict]), ""
         self.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,7 +71,7 @@ class LiveSource:
         return {**self.__dict__, "_parsed": None, "_planned": None}
 
     def _list(self) -> Listing:
-        return list_source(self._location, self._options, self.storage)
+        return list_source(self._location, self._options, self._storage)
 
     def _read(self, listing: Listing) -> Source:
         fingerprint = digest([VERSION, listing.fingerprint(), repr(self._splitting), self._strict])
@@ -74,16 +79,36 @@ class LiveSource:
         files = self._parsed.files if self._parsed else ()
         if any(known.get(file.path, file.split) != file.split for file in files):
             return read_source(listing)  # The output has settled a split that was in doubt.
-        if self._parsed is None or fingerprint != self.fingerprint:
+        if self._parsed is None or fingerprint != self._fingerprint:
             self._parsed, self._planned = read_source(listing), None
-            self.fingerprint = fingerprint
+            self._fingerprint = fingerprint
         return self._parsed
 
     def refresh(self) -> Prepared:
         listing = self._list()
         source = self._read(listing)
-        self._planned = self._planned or prepare(listing, self._splitting, read=lambda _: source)
+        if self._planned is None:
+            self._planned = prepare(listing, self._splitting, read=lambda _: source)
+            self._origin = origin_of(self._planned, listing, ())
+            self.content = self._content_of(self._planned)
         return self._planned
+
+    def _content_of(self, prepared: Prepared) -> str:
+        """A file that no row uses is no part of it."""
+        rows, origin = prepared.source.rows, self._origin
+        keys = [
+            (split, shard_key(rows.take(positions), prepared.conversion(split)))
+            for split, positions in prepared.splits.items()
+        ]
+        fails = self._strict and bool(prepared.problems)
+        return digest([keys, origin.info, origin.licenses, fails])
+
+    def origin(self) -> Origin:
+        return self._origin
+
+    def size(self) -> int:
+        source = self.prepared.source
+        return int(source.rows.image_bytes().sum()) + sum(entry.size for entry in source.inputs)
 
     @property
     def prepared(self) -> Prepared:
@@ -115,31 +140,27 @@ class LiveSource:
         return outcome.manifest
 
 
-def examples(piece: Piece) -> Iterator[tuple[str, Record]]:
+def _batches(piece: Piece) -> Iterator[pa.RecordBatch]:
     problems: list[Problem] = []
-    number = piece.start
     for batch in to_batches(piece.rows, piece.conversion, problems.append):
         if piece.strict:
             require_none(problems)
-        for row in batch.to_pylist():
-            for image in filter(None, map(row.get, IMAGE_COLUMNS)):
-                # `datasets` drops the bytes when their path happens to exist.
-                if os.path.isfile(image["path"]):
-                    image["path"] = None
-            yield str(number), row
-            number += 1
+        yield batch
     _announce(problems, piece.strict)
 
 
-@contextmanager
-def own_errors() -> Iterator[None]:
-    """`datasets` wraps whatever a generator raises in an error that says nothing."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error.__cause__, CocoshardError):
-            raise error.__cause__ from None
-        raise
+def tables(piece: Piece, selection: Selection) -> Iterator[pa.Table]:
+    return map(selection.apply, _batches(piece))
+
+
+def examples(piece: Piece) -> Iterator[tuple[str, Record]]:
+    rows = (row for batch in _batches(piece) for row in batch.to_pylist())
+    for number, row in enumerate(rows, piece.start):
+        for image in filter(None, map(row.get, IMAGE_COLUMNS)):
+            # `datasets` drops the bytes when their path happens to exist.
+            if os.path.isfile(image["path"]):
+                image["path"] = None
+        yield str(number), row
 
 
 def _announce(problems: Sequence[Problem], strict: bool, notes: Iterable[str] = ()) -> None:
