@@ -154,6 +154,28 @@ def test_annotations_alone_fetch_no_image_bytes(tmp_path, out, bucket, monkeypat
     assert (len(rows), groups) == (1, [0])
 
 
+def test_a_kept_version(tmp_path, out):
+    source = write_source(tmp_path / "source", coco([image(n) for n in (1, 2, 3)]))
+    for _ in range(3):
+        cocoshard.build(source, out)
+        edit_json(source / "coco.json", lambda data: data["annotations"].pop())
+
+    def objects(path, **options):
+        rows = cocoshard.load_dataset(path, split="train", cache_dir=tmp_path / "cache", **options)
+        return sum(len(row["objects"]["id"]) for row in rows)
+
+    assert (objects(out), objects(out, revision=2), objects(f"{out}@2")) == (1, 2, 2)
+    assert len(copies(tmp_path / "cache")) == 2
+    assert objects(out, revision="2", columns=["objects"], streaming=True) == 2
+    for path, revision, message in [
+        (out, 1, "no longer keeps version 1"),
+        (out, "main", "no revision 'main'"),
+        (source, 1, "Only a built dataset has versions"),
+    ]:
+        with pytest.raises(CocoshardError, match=message):
+            objects(path, revision=revision)
+
+
 def copies(cache):
     return sorted(cache.rglob("*.arrow"))
 

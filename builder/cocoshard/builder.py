@@ -35,6 +35,7 @@ from cocoshard.dataset.opening import open_dataset
 from cocoshard.dataset.state import dataset_info
 from cocoshard.dataset.stock import Request, Tables, info_of, load_built
 from cocoshard.pipeline.examples import LiveSource, Piece, examples, tables
+from cocoshard.pipeline.generated import Generation
 from cocoshard.pipeline.updating import BuildSettings
 from cocoshard.storage.locations import copyable
 
@@ -44,6 +45,7 @@ _FORMATS: dict[str, tuple[Format, ...]] = {
     "parquet": ("parquet",),
     "both": ("parquet", "arrow"),
 }
+_HOOKS = ("_info", "_split_generators", "_generate_examples")
 # Like `storage_options` it may hold secrets, and so belongs to a builder and not to its config.
 _SOURCE_STORAGE = "source_storage_options"
 _OPTIONS = {n: o for n, o in declared_options(RowKeywords).items() if n != _SOURCE_STORAGE}
@@ -133,14 +135,19 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         self._storage, self._allow_loss = copyable(storage_options), allow_loss
         self._built: tuple[PathLike, StorageOptions, PathLike | None] | None = None
         self._has_filled = False
-        self._start("new", datasets.DatasetInfo())  # Only the parent can choose the config.
+        self._start("new", datasets.DatasetInfo(), 1)  # Only the parent can choose the config.
         self._source = self._open_source()
         self._own_names = set(vars(self)) - subclass_names | {"_own_names"}
-        self._start(self._copy_name(), self._own_info())
+        self._restart(self._copy_name())
 
-    def _start(self, name: str, info: datasets.DatasetInfo) -> None:
+    def _restart(self, name: str) -> None:
+        given = self._builder_options.get("info")
+        rows = self.DEFAULT_WRITER_BATCH_SIZE or self._source.rows_per_batch()
+        self._start(name, given.copy() if given else self._info(), rows)
+
+    def _start(self, name: str, info: datasets.DatasetInfo, rows_per_batch: int) -> None:
         """The parent's cache goes by `hash`, and otherwise knows nothing of the source."""
-        defaults = {"writer_batch_size": name != "new" and self._source.rows_per_batch()}
+        defaults = {"writer_batch_size": rows_per_batch}
         with usable_cache(self._builder_options.get("cache_dir")) as cache:
             own = {"hash": name, "info": info, "cache_dir": cache}
             super().__init__(**defaults | self._builder_options | own)
@@ -156,10 +163,6 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         return LiveSource(
             self.config.data_dir, options, splitting, self.config.strict, self._storage
         )
-
-    def _own_info(self) -> datasets.DatasetInfo:
-        given = self._builder_options.get("info")
-        return given.copy() if given else self._info()
 
     def _copy_name(self, form: str = "arrow") -> str:
         """All that decides the rows. A change of the source or of the code supersedes a copy."""
@@ -192,7 +195,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
     def _follow_source(self, form: str = "arrow") -> None:
         self._source.refresh()
         if (name := self._copy_name(form)) != self.hash:
-            self._start(name, self._own_info())
+            self._restart(name)
 
     def _info(self) -> datasets.DatasetInfo:
         prepared = self._source.prepared
@@ -231,11 +234,11 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
             self._built = (output, storage, cache)
             return
         self._follow_source(form)
-        with filling(cache, self.cache_dir):
+        with filling(cache, folder := self.cache_dir):
             if form != "arrow":
-                self._build(self.cache_dir, None, form, given)
+                self._build(folder, None, form, given)
                 # So that the copy which `as_dataset` makes goes when this one does.
-                self._built = (self.cache_dir, None, f"{self.cache_dir}/.loaded")
+                self._built = (folder, None, f"{folder}/.loaded")
                 return
             if not self._source.is_local():
                 # Forked workers hang on a remote client, and its reads are concurrent anyway.
@@ -250,17 +253,46 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         self._set_sizes(self._source.size())
 
     def _build(self, output: PathLike, storage: StorageOptions, form: str, given: Record) -> None:
-        size = given.get("max_shard_size")
+        size, generation = given.get("max_shard_size"), self._generation(form)
         settings = BuildSettings(
             _FORMATS[form],
-            worker_count(given.get("num_proc")),
+            # A subclass need not expect threads unless it asks for them.
+            worker_count(given.get("num_proc") or (1 if generation else None)),
             None if size is None else parse_size(size),
             allow_loss=self._allow_loss,
+            rewriter=generation,
         )
         manifest = self._source.build(output, storage, settings)
         built = datasets.DatasetInfo.from_dict(dataset_info(manifest))
         self.info.features, self.info.splits = built.features, built.splits
         self._set_sizes(built.download_size)
+
+    def _generation(self, form: str) -> Generation | None:
+        """None if the rows are those of a plain build."""
+        kind = type(self)
+        overrides = {
+            hook for hook in _HOOKS if getattr(kind, hook) is not getattr(CocoBuilder, hook)
+        }
+        if not (overrides or any(map(self._builder_options.get, ("features", "info")))):
+            return None
+        self._follow_source(form)
+        more: dict[str, Record] = {}
+        if "_split_generators" in overrides:
+            splits = self._split_generators(datasets.DownloadManager())
+            more = {split.name: split.gen_kwargs for split in splits}
+            if not self._source.are_whole(
+                {name: own.get("pieces", ()) for name, own in more.items()}
+            ):
+                raise UsageError(
+                    f"With output_dir, {kind.__name__}._split_generators must keep the splits and "
+                    "their pieces. Choose splits with split_ratios or split_column."
+                )
+
+        def generate(piece: Piece) -> Iterator[tuple[str, Record]]:
+            return self._generate_examples(**{**more.get(piece.split, {}), "pieces": [piece]})
+
+        own, step = self._source.prepared.features(), max(1, self._source.rows_per_batch() // 8)
+        return Generation(kind.__name__, self.info.features, own, generate, step)
 
     def _set_sizes(self, stored: int) -> None:
         info = self.info

@@ -76,16 +76,24 @@ def load_dataset(
         storage["hf"] = {"token": token}
     if address := find_address(path):
         address = replace(address, revision=str(revision)) if revision else address
-        hub = HubSnapshot(Repo(address, token_in(storage)))
         is_other_config = name not in (None, "default") or options.keys() - _SOURCE_OPTIONS
-        path, dataset = address.url, dataset_in(hub)
+        path, repo = address.url, Repo(address, token_in(storage))
+        is_number = (address.revision or "").isdigit()
+        dataset = find_dataset(path, storage) if is_number else dataset_in(HubSnapshot(repo))
         if (dataset is None or is_other_config) and not options.keys() & _SOURCE_OPTIONS:
-            where = {"revision": address.revision, "token": hub.repo.token}
+            where = {"revision": address.revision, "token": repo.token}
             return datasets.load_dataset(
                 address.repo_id, name, **where, **request.given(), **options
             )
     else:
         dataset = find_dataset(path, storage)
+        if revision is not None:
+            if not (dataset and str(revision).isdecimal()):
+                raise UsageError(
+                    f"{path} has no revision {revision!r}. Only a built dataset has versions, "
+                    "which are numbers; `cocoshard info` lists them."
+                )
+            dataset = dataset.at(int(revision))
     if name not in (None, "default"):
         raise UsageError(f"{path} has no config {name!r}. To choose a split, pass split=.")
     if dataset:

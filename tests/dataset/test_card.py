@@ -56,6 +56,25 @@ def test_the_card_describes_the_data(tmp_path, out):
         assert f"\n{line}" in text
 
 
+def test_the_title_is_the_sources_name_where_its_description_is_none(tmp_path, out):
+    data = coco(info={"description": "Exported from roboflow.com"})
+    cocoshard.build(write_source(tmp_path / "_goats_ 2024", data), out)
+    assert "\n# \\_goats\\_ 2024\n" in parts(out)[1]
+
+
+def test_the_card_lists_the_sources(tmp_path, out):
+    about = {"info": {"description": "<b>", "url": "http://x.org"}, "licenses": [{"name": "CC"}]}
+    cocoshard.add(out, write_source(tmp_path / "w1", coco(**about)))
+    cocoshard.add(out, write_source(tmp_path / "w2", coco([image(1)])), name="# [w2](x)")
+    text = parts(out)[1]
+    assert "\n# w1, \\# \\[w2\\](x)\n" in text
+    assert (
+        "\n- w1\n  - splits: train\n  - description: &lt;b&gt;\n  - url: <http://x.org>\n"
+        "  - licences: CC\n- \\# \\[w2\\](x)\n  - splits: train\n"
+    ) in text
+    assert "| `source_name` | string | The source that" in text
+
+
 def test_no_licence_is_invented(tmp_path, out):
     cocoshard.build(write_source(tmp_path / "source"), out)
     assert "name no licence" in parts(out)[1]
@@ -161,7 +180,7 @@ def test_text_written_inside_cocoshards_part_is_moved_out(rebuilt):
     section = "## Citation\n\n```\n@misc{a,\n\n  b}\n```\n"
     card = rebuilt(
         lambda card: card.replace("## Splits", f"{section}\n## Splits").replace(
-            "# Images with COCO annotations", "# Pets"
+            "# source", "# Pets"
         )
     )
     assert card.endswith(f"-->\n\n{section}")

@@ -640,6 +640,7 @@ def test_load_dataset_is_never_stale(hub, client, name, source, built, streaming
     assert second_picture(name) == second_picture(str(built)) != old
     assert second_picture(f"hf://datasets/{name}@{first}") == old
     assert second_picture(name, revision=first, token=READER) == old
+    assert second_picture(name, revision=1, columns=["image"]) == second_picture(f"{name}@1") == old
 
 
 def test_a_dataset_that_cocoshard_did_not_build(hub, client, name):

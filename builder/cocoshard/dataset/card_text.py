@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from cocoshard.base.text import counted, human_size
+from cocoshard.base.text import counted, human_size, listed
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import features_yaml
 from cocoshard.dataset.manifest import Manifest
@@ -43,6 +43,13 @@ _MEANINGS = {
     "segments": "The mask's segments, with the fields of `objects`",
     "extra": "JSON for what the other columns cannot say",
 }
+_MEANINGS_WITH_SOURCES = {
+    "image_id": "Unique here, and never changes. An export gives the source's own back.",
+    "objects.id": "The same, for an annotation",
+    "source_name": "The source that the row's annotations are from",
+}
+# What is shown of each source's `info`, where there are several.
+_FACTS = ("description", "url", "version", "year", "contributor", "date_created")
 
 
 def managed_yaml(manifest: Manifest) -> dict[str, Record]:
@@ -52,9 +59,13 @@ def managed_yaml(manifest: Manifest) -> dict[str, Record]:
         for split, shards in manifest.splits().items()
     ]
     info = dataset_info(manifest)
-    info |= {"features": features_yaml(manifest.features), "splits": list(info["splits"].values())}
-    if len(json.dumps(info["features"])) > _MOST_FEATURE_BYTES:
-        del info["features"]  # `datasets` then takes them from the shards.
+    info["splits"] = list(info["splits"].values())
+    # Left out, they are taken from the shards. `features_yaml` does not write an image's settings.
+    text = json.dumps(manifest.features)
+    if len(text) > _MOST_FEATURE_BYTES or re.search(r'"decode": false|"mode": "', text):
+        del info["features"]
+    else:
+        info["features"] = features_yaml(manifest.features)
     return {"configs": {"config_name": "default", "data_files": data_files}, "dataset_info": info}
 
 
@@ -87,7 +98,9 @@ def body(manifest: Manifest, location: str, with_title: bool) -> str:
     ]
     if any(manifest.class_counts().values()):
         sections += ["## Classes", _classes(manifest)]
-    if info := manifest.origin.info:
+    if manifest.sources:
+        sections += ["## Sources", _sources(manifest)]
+    elif info := manifest.origin.info:
         facts = (f"- {escape(key)}: {_with_links(value)}" for key, value in info.items())
         sections += ["## Source", "From the COCO file's `info`:", "\n".join(facts)]
     return "\n\n".join([*sections, "## Licences", _licences(manifest)])
@@ -128,11 +141,12 @@ def _name(name: str) -> str:
 
 
 def _title(manifest: Manifest, location: str) -> str:
-    """The source's description is its name, unless it is a sentence or a tool's signature."""
-    text = manifest.origin.info.get("description", "")
+    """A lone source's description is its name, unless it is a sentence or a tool's signature."""
+    text = manifest.origin.info.get("description", "") if len(manifest.sources) < 2 else ""
     is_name = len(text) <= 60 and not re.search(r"\.$|^exported ", text, re.IGNORECASE)
     repo = "" if location == LOCAL_LOCATION else location.partition("/")[2]
-    return escape(text * is_name) or escape(repo) or "Images with COCO annotations"
+    names = listed([source.name for source in manifest.sources] or [manifest.origin.name], 3)
+    return escape(text * is_name) or escape(repo or names) or "Images with COCO annotations"
 
 
 def _summary(manifest: Manifest) -> str:
@@ -153,7 +167,10 @@ def _summary(manifest: Manifest) -> str:
     if present := [kind for kind, has in kinds.items() if has]:
         *most, last = present
         text += f", annotated with {', '.join(most)}{' and ' * bool(most)}{last}"
-    return f"{text}. Converted from COCO JSON by cocoshard."
+    text += ". Converted from COCO JSON by cocoshard"
+    if (subclass := manifest.origin.subclass) and subclass.has_edits:
+        text += f", and then changed by {_name(subclass.name)}: the meanings below are from before"
+    return f"{text}."
 
 
 def _loading(manifest: Manifest, location: str) -> str:
@@ -173,12 +190,13 @@ def _loading(manifest: Manifest, location: str) -> str:
         ]
     elif "captions" in manifest.features:
         lines.append('print(row["captions"])')
+    subclass = manifest.origin.subclass
+    export = f" `cocoshard export {location} DEST` writes the COCO files again."
     return (
         "```python\n" + "\n".join(lines) + "\n```\n\n"
         "This needs only `datasets` 3.6 or later, with Pillow. Pass `streaming=True` to iterate "
-        f"over the rows without fetching them all first. `cocoshard export {location} DEST` "
-        "writes the COCO files again."
-    )
+        "over the rows without fetching them all first."
+    ) + export * (not (subclass and subclass.has_edits))
 
 
 def _loading_less(manifest: Manifest, location: str) -> str:
@@ -223,25 +241,50 @@ def _splits(manifest: Manifest) -> str:
     return f"{table}\n\ncocoshard divided images by ratio ({shares}; seed {how.seed}).{groups}"
 
 
+def _sources(manifest: Manifest) -> str:
+    lines = []
+    for source in manifest.sources[:_MOST_ROWS]:
+        origin = source.origin
+        splits = listed(dict.fromkeys(file.split for file in origin.files))
+        facts = {"splits": splits, **{k: v for k, v in origin.info.items() if k in _FACTS}}
+        facts["licences"] = listed(name or url for name, url in origin.licenses)
+        lines.append(f"- {escape(source.name)}")
+        lines += (f"  - {key}: {_with_links(text[:500])}" for key, text in facts.items() if text)
+    if more := len(manifest.sources[_MOST_ROWS:]):
+        lines.append(f"- and {more:,} more, which `cocoshard info` lists")
+    return (
+        "In the order in which they were first added. An image that several have is one row, with "
+        "the annotations of the last, which its `source_name` names.\n\n" + "\n".join(lines)
+    )
+
+
 def _licences(manifest: Manifest) -> str:
     origin = manifest.origin
     if not origin.licenses:
         return "The COCO files name no licence."
-    lines = ("- " + ": ".join(map(_with_links, filter(None, pair))) for pair in origin.licenses)
-    each = " An image's `license` is the id of its own." * ("license" in origin.image_keys)
+    pairs = origin.licenses[:_MOST_ROWS]
+    lines = ["- " + ": ".join(map(_with_links, filter(None, pair))) for pair in pairs]
+    if more := len(origin.licenses) - len(pairs):
+        lines.append(f"- and {more:,} more")
+    each = " An image's `license` is the id of its own in its source." * (
+        "license" in origin.image_keys
+    )
     return f"The COCO files list these.{each}\n\n" + "\n".join(lines)
 
 
 def _columns(manifest: Manifest) -> Iterable[list[str]]:
+    meanings = _MEANINGS | (_MEANINGS_WITH_SOURCES if manifest.sources else {})
+    if subclass := manifest.origin.subclass:
+        meanings |= dict.fromkeys(subclass.added_columns, f"Added by {_name(subclass.name)}")
     for name, feature in manifest.features.items():
         if name == "objects":
             for key, item in feature["feature"].items():
-                meaning = _MEANINGS.get(f"objects.{key}", "From the annotation")
+                meaning = meanings.get(f"objects.{key}", "From the annotation")
                 yield [_name(f"objects.{key}"), _type_name(item), meaning]
         else:
             is_image_key = name in manifest.origin.image_keys
             where = "From the image's record" if is_image_key else "From the metadata table"
-            yield [_name(name), _type_name(feature), _MEANINGS.get(name, where)]
+            yield [_name(name), _type_name(feature), meanings.get(name, where)]
 
 
 def _type_name(feature: Any) -> str:

@@ -24,8 +24,9 @@ from cocoshard.dataset.card_text import with_plain_urls
 from cocoshard.dataset.manifest import Origin
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.selection import Selection, read_selected
+from cocoshard.dataset.versions import VersionStore
 from cocoshard.storage.hub_repo import HubSnapshot
-from cocoshard.storage.local import LocalStore
+from cocoshard.storage.locations import protocol_of
 
 # Some of a split's rows. It can be sent to another process.
 Part = Callable[[Selection], Iterator[pa.Table]]
@@ -103,9 +104,10 @@ def load_built(dataset: Dataset, request: Request) -> Any:
         for name, own in files.items()
     }
     content = [manifest.features, [(file.path, file.checksum) for file in every]]
-    return load_tables(
-        Tables(info, parts, store.url, content, isinstance(store, LocalStore)), request
-    )
+    # A kept version supersedes nothing.
+    what = [store.url, isinstance(store, VersionStore) and manifest.generation]
+    is_local = protocol_of(store.url) == "file"
+    return load_tables(Tables(info, parts, what, content, is_local), request)
 
 
 def load_tables(tables: Tables, request: Request) -> Any:

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,9 @@ _WRITER_BYTES = 64 << 20
 class Piece:
     """Some rows of a split, from the one at `start`."""
 
+    split: str
     start: int
-    rows: Rows
-    conversion: Conversion
-    strict: bool
+    read: Callable[[], Iterator[pa.RecordBatch]]
 
 
 class LiveSource:
@@ -122,16 +122,24 @@ class LiveSource:
         return int(np.clip(_WRITER_BYTES // self.prepared.source.rows.image_bytes().max(), 1, 1000))
 
     def pieces(self) -> dict[str, list[Piece]]:
-        prepared, rows = self.prepared, self.prepared.source.rows
+        prepared = self.prepared
         _announce(prepared.problems, self._strict, [*self._notes, *prepared.notes])
-        pieces: dict[str, list[Piece]] = {}
+        pieces: dict[str, list[Piece]] = {split: [] for split in prepared.splits}
         for split, positions in prepared.splits.items():
             step, conversion = -(-len(positions) // _PIECES), prepared.conversion(split)
-            pieces[split] = [
-                Piece(start, rows.take(positions[start : start + step]), conversion, self._strict)
-                for start in range(0, len(positions), step)
-            ]
+            for start in range(0, len(positions), step):
+                rows = prepared.source.rows.take(positions[start : start + step])
+                read = partial(_batches, rows, conversion, self._strict)
+                pieces[split].append(Piece(split, start, read))
         return pieces
+
+    def are_whole(self, pieces: Mapping[str, Any]) -> bool:
+        """Whether these are still all the splits' `pieces`, in their places."""
+        starts = {
+            split: [(split, start) for start in range(0, len(rows), -(-len(rows) // _PIECES))]
+            for split, rows in self.prepared.splits.items()
+        }
+        return starts == {split: [(p.split, p.start) for p in own] for split, own in pieces.items()}
 
     def build(self, output: PathLike, storage: StorageOptions, settings: BuildSettings) -> Manifest:
         settings = replace(settings, splitting=self._splitting, strict=self._strict)
@@ -140,21 +148,21 @@ class LiveSource:
         return outcome.manifest
 
 
-def _batches(piece: Piece) -> Iterator[pa.RecordBatch]:
+def _batches(rows: Rows, conversion: Conversion, strict: bool) -> Iterator[pa.RecordBatch]:
     problems: list[Problem] = []
-    for batch in to_batches(piece.rows, piece.conversion, problems.append):
-        if piece.strict:
+    for batch in to_batches(rows, conversion, problems.append):
+        if strict:
             require_none(problems)
         yield batch
-    _announce(problems, piece.strict)
+    _announce(problems, strict)
 
 
 def tables(piece: Piece, selection: Selection) -> Iterator[pa.Table]:
-    return map(selection.apply, _batches(piece))
+    return map(selection.apply, piece.read())
 
 
 def examples(piece: Piece) -> Iterator[tuple[str, Record]]:
-    rows = (row for batch in _batches(piece) for row in batch.to_pylist())
+    rows = (row for batch in piece.read() for row in batch.to_pylist())
     for number, row in enumerate(rows, piece.start):
         for image in filter(None, map(row.get, IMAGE_COLUMNS)):
             # `datasets` drops the bytes when their path happens to exist.
