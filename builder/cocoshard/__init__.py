@@ -11,7 +11,7 @@ from cocoshard.base.version import VERSION
 if TYPE_CHECKING:
     from cocoshard.base.errors import CocoshardError as CocoshardError
     from cocoshard.base.problems import Problem as Problem
-    from cocoshard.builder import CocoBuilder as CocoBuilder
+    from cocoshard.builder import CocoBuilder as CocoBuilder, CocoConfig as CocoConfig
     from cocoshard.commands.add import add as add
     from cocoshard.commands.arrow_schema import arrow_schema as arrow_schema
     from cocoshard.commands.build import BuildResult as BuildResult, build as build
@@ -44,7 +44,7 @@ __version__ = VERSION
 _MODULES = {
     "base.errors": ("CocoshardError",),
     "base.problems": ("Problem",),
-    "builder": ("CocoBuilder",),
+    "builder": ("CocoBuilder", "CocoConfig"),
     "commands.add": ("add",),
     "commands.diff": ("DiffResult", "diff"),
     "commands.info": ("InfoResult", "info"),

@@ -15,6 +15,7 @@ from cocoshard.base.options import (
 )
 from cocoshard.base.problems import Problem, count_by_code, require_none
 from cocoshard.base.progress import silenced
+from cocoshard.base.text import listed
 from cocoshard.dataset.opening import find_dataset
 from cocoshard.files.listing import list_source
 from cocoshard.gallery.contents import of_dataset, of_source
@@ -87,6 +88,11 @@ def preview(
                 raise UsageError(
                     f"{path} is a built dataset, and options such as --annotations and --exif are "
                     "for sources. Leave them out, or preview the source."
+                )
+            if (subclass := dataset.manifest.origin.subclass) and subclass.changed_columns:
+                changed = listed(subclass.changed_columns)
+                raise subclass.refusal(
+                    os.fspath(path), f"which changed {changed}. Preview its source."
                 )
             contents, notes = of_dataset(dataset, limit), dataset.manifest.origin.notes
         else:

@@ -92,6 +92,8 @@ def verify(
         found: Iterator[str] = iter(())
         counts, notes = {}, []
         if against is not None:
+            if subclass := opened.manifest.origin.subclass:
+                subclass.require_unedited(opened.store.url)
             listing = list_source(against, options, storage_options)
             own = _view_of(opened, listing) if opened.manifest.sources else opened
             census = Census(own, _as_built(listing, own))

@@ -111,6 +111,27 @@ class Input(msgspec.Struct, frozen=True):
     tables: tuple[str, ...]
 
 
+class Subclass(msgspec.Struct, frozen=True):
+    """The subclass of `CocoBuilder` that the rows went through."""
+
+    name: str
+    added_columns: tuple[str, ...]
+    # Of cocoshard's own: those that it dropped or gave another type, and whether any value differs.
+    changed_columns: tuple[str, ...]
+    has_edits: bool
+
+    def refusal(self, url: str, why: str) -> DatasetError:
+        return DatasetError(f"{url} was written by {self.name}, a subclass of CocoBuilder, {why}")
+
+    def require_unedited(self, url: str) -> None:
+        if self.has_edits:
+            raise self.refusal(
+                url,
+                "which changed rows, so the source's records cannot be told from them. Use a "
+                "dataset that was built without it.",
+            )
+
+
 class Origin(msgspec.Struct, frozen=True):
     """What is needed, beside the rows and the tables, to write the source again."""
 
@@ -130,6 +151,7 @@ class Origin(msgspec.Struct, frozen=True):
     name: str = ""
     # The table's columns that have no value, and so no say in a type.
     blank_columns: tuple[str, ...] = ()
+    subclass: Subclass | None = None
 
 
 class AddedSource(msgspec.Struct, frozen=True):

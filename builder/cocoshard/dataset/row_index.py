@@ -102,7 +102,8 @@ class RowIndexer:
         splits = list(map(self._homes.__getitem__, sources))
         own_ids: list[str | None] = [None] * count
         covered: list[list[str] | None] = [None] * count
-        for row, text in enumerate(batch["extra"].to_pylist()):
+        extras = batch["extra"].to_pylist() if "extra" in batch.schema.names else ()
+        for row, text in enumerate(extras):
             if text:
                 extra = RowExtra.parse(text)
                 splits[row] = extra.source_split or splits[row]

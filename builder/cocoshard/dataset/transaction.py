@@ -114,7 +114,7 @@ class Transaction:
     def clear_dead_run(self) -> None:
         """For a build that has nothing to do, after a killed one. A live one is left alone."""
         self.lease.release()
-        if not self.staged:
+        if not (self.staged or self._staged_here):
             return
         folder = paths.staging_folder(self.generation)
         # The lease of a run that starts now is not in this listing, and nor is anything of its.

@@ -94,6 +94,10 @@ def write_export(
 ) -> dict[str, int]:
     """Gives the number of rows from each split."""
     dataset, store = chosen.dataset, destination.store
+    if subclass := dataset.manifest.origin.subclass:
+        subclass.require_unedited(dataset.store.url)
+        if added := [c for c in subclass.added_columns if c in dataset.manifest.features]:
+            note(f"The export leaves out what {subclass.name} added: {listed(added)}.")
     if layout != "source":
         destination.require_no_source(file.path for file in dataset.manifest.origin.files)
     clear_partial_files(store)

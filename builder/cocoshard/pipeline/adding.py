@@ -57,6 +57,10 @@ def _held_by(dataset: Dataset | None) -> _Held:
     if dataset is None:
         return _Held({}, (), SCHEMA.empty_table(), {}, [])
     manifest, index = dataset.manifest, dataset.row_index
+    if subclass := manifest.origin.subclass:
+        raise subclass.refusal(
+            dataset.store.url, "which new rows would not go through. Add to another dataset."
+        )
     if len(index) != sum(manifest.rows().values()):
         raise DatasetError(
             f"{dataset.store.url} has lost its row index and some of its shards, so nothing was "

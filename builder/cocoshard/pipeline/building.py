@@ -78,6 +78,7 @@ class _Build:
         if (
             previous
             and byproducts
+            and not (update.settings.rewriter or previous.origin.subclass)
             and previous.formats == update.formats
             and (
                 previous.fingerprint == self.fingerprint
@@ -112,7 +113,7 @@ class _Build:
     def _write(
         self, prepared: Prepared, byproducts: Byproducts | None, runner: Runner
     ) -> BuildOutcome:
-        update, source, names = self.update, prepared.source, prepared.class_names
+        update, source, rewriter = self.update, prepared.source, self.update.settings.rewriter
         transaction, problems = update.transaction, list(prepared.problems)
         update.require_no_problems(problems)
         transaction.require_room(prepared.splits, update.formats)
@@ -120,6 +121,9 @@ class _Build:
         if "arrow" in update.formats:
             require_apart(self.listing, transaction.store, prepared.splits)
         plans = plan_shards(transaction, prepared, update.formats, update.max_shard_size)
+        if rewriter:
+            plans = rewriter.plans(plans, transaction.previous, update.notes.append)
+        features, names = plans[0].features, plans[0].indexing.class_names
         transaction.lease.take()
         gathered = gather_shards(transaction, plans, byproducts, runner)
 
@@ -138,9 +142,10 @@ class _Build:
             self._require_no_loss(index, problems)
         if byproducts:
             mention_lost_files(byproducts.index, index, update.notes.append)
+        origin = origin_of(prepared, self.listing, [*prepared.notes, *leak_notes(index)])
         contents = Contents(
-            prepared.features(),
-            origin_of(prepared, self.listing, [*prepared.notes, *leak_notes(index)]),
+            features,
+            rewriter.origin(origin) if rewriter else origin,
             shards,
             index,
             source.tables,

@@ -104,8 +104,9 @@ def gather_shards(
     transaction: Transaction, plans: Sequence[ShardPlan], byproducts: Byproducts | None, run: Runner
 ) -> Gathered:
     """Take each shard from the last commit, else from a killed run's staging, else write it."""
-    done = _from_last_commit(transaction, plans, byproducts) if byproducts else {}
-    resumable = [p for p in plans if p not in done and p.receipt_path in transaction.staged]
+    reusable = [plan for plan in plans if plan.is_reusable]
+    done = _from_last_commit(transaction, reusable, byproducts) if byproducts else {}
+    resumable = [p for p in reusable if p not in done and p.receipt_path in transaction.staged]
     store = transaction.store
     receipts = map_ahead(lambda p: store.read_if_present(p.receipt_path), resumable, store.threads)
     for plan, receipt in zip(resumable, receipts, strict=True):

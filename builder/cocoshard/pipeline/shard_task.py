@@ -97,6 +97,8 @@ class ShardPlan:
     # The source's category tables, in the one plan whose rows illustrate the card.
     sheet_tables: dict[str, Record] | None = None
     source_keys: dict[str, str] = field(default_factory=dict)
+    # Whether an earlier shard of this key has these rows.
+    is_reusable: bool = True
 
     @property
     def receipt_path(self) -> str:

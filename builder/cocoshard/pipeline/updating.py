@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import pyarrow as pa
 
 from cocoshard.base.errors import SourceError, UsageError
 from cocoshard.base.options import PathLike, SplitOptions, StorageOptions
-from cocoshard.base.problems import Problem, require_none
+from cocoshard.base.problems import Note, Problem, require_none
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import as_unicode, counted, flag, shown
 from cocoshard.base.values import Record, dumps
@@ -31,8 +31,20 @@ from cocoshard.files.listing import Listing
 from cocoshard.pipeline.local_runner import LocalRunner
 from cocoshard.pipeline.planning import DEFAULT_MAX_SHARD_SIZE, Runner
 from cocoshard.pipeline.rebuilds import chosen_splitting
+from cocoshard.pipeline.shard_task import ShardPlan
 from cocoshard.storage.faults import explained
 from cocoshard.storage.locations import is_hub_url, open_store
+
+
+class Rewriter(Protocol):
+    """Puts other rows in place of a build's own."""
+
+    def plans(
+        self, plans: Sequence[ShardPlan], previous: Manifest | None, note: Note
+    ) -> list[ShardPlan]: ...
+
+    def origin(self, origin: Origin) -> Origin:
+        """Asked for once the shards are written."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,7 @@ class BuildSettings:
     quiet: bool = False
     allow_loss: bool = False
     keep: int | None = None
+    rewriter: Rewriter | None = None
 
 
 @dataclass(frozen=True)
