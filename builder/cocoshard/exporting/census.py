@@ -22,10 +22,12 @@ from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, ignore_note
 from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import id_text
 from cocoshard.dataset.opening import Dataset
+from cocoshard.exporting.label_census import LabelCensus
 from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.json_text import JsonOpener, JsonText
+from cocoshard.formats.sidecars.kept import source_format
 from cocoshard.metadata.delimited import decode_text, unguard_formula
 from cocoshard.metadata.table import read_table
 from cocoshard.schema.images import derived_id
@@ -64,11 +66,17 @@ class Census:
         self._embedded: set[str] = set()
         # By annotation file: the folders in which its rows' names exist as they are.
         self._homes: dict[str, set[str]] = defaultdict(set)
+        tables = dataset.tables()
+        form = source_format(tables)
+        self._labels = None if form == "coco" else LabelCensus(form, tables, listing)
         self.counts = {kind: dict.fromkeys(("source", "present", "excused"), 0) for kind in _KINDS}
 
     def add(self, row: Restored, files: Sequence[str]) -> None:
         """A row of the dataset, and the source's files whose bytes it has."""
         self._embedded.update(files)
+        if self._labels:
+            self._labels.add(row)
+            return
         name = row.row["file_name"]
         for path, records in row.images.items():
             self._present[path].images.update(
@@ -84,7 +92,9 @@ class Census:
         left_out = {(p.split, p.id): p.code for p in excuses if p.code in LEAVES_IMAGE_OUT}
         orphans = Counter(p.file for p in excuses if p.code == Code.ORPHAN_ANNOTATION)
         splits = {file.path: file.split for file in self._origin.files}
-        for path, found in self._coco_files(splits):
+        if self._labels:
+            yield from self._labels.differences(excuses, self._tally)
+        for path, found in () if self._labels else self._coco_files(splits):
             if path not in splits:
                 yield (
                     f"{path} lists {counted(found.images.total(), 'image')}, and the dataset has "

@@ -1,12 +1,12 @@
 """What a format's reader and writer must do. `registry.py` lists them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-from cocoshard.base.problems import Note
+from cocoshard.base.problems import Note, Report
 from cocoshard.base.values import Record
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Tree
 from cocoshard.formats.coco.json_text import JsonText
 
 Image_contra = TypeVar("Image_contra", contravariant=True)
@@ -20,15 +20,32 @@ class CocoText(NamedTuple):
     split: str | None = None
     # From a reader that had to outline the text, so that this is not done twice.
     outline: Record | None = None
+    # From a reader that has found the images and the split itself: where the names start from.
+    image_folder: str | None = None
 
 
 class Reader(Protocol):
     """Ids that it makes must not shift when an image is inserted, or every later shard changes."""
 
-    def detect(self, tree: Tree) -> bool:
-        """Whether the source may be in this format, by its files' names."""
+    def detect(self, listing: Listing) -> bool:
+        """Whether the source may be in this format, by its files' names and the start of a few."""
 
-    def read(self, listing: Listing, note: Note) -> Iterator[CocoText]: ...
+    def read(self, listing: Listing, report: Report, note: Note) -> Iterator[CocoText]: ...
+
+
+class LabelFile(NamedTuple):
+    """An image's own annotation file, which an export writes even without the images."""
+
+    path: str
+    data: bytes
+
+
+class Request(NamedTuple):
+    """What an export asks of its writer, and where the writer tells what it did."""
+
+    task: str
+    note: Note
+    counts: Counter[str]
 
 
 class Writer(Protocol[Image_contra]):

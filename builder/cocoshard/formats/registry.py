@@ -2,53 +2,119 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import Note
+from cocoshard.base.errors import SourceError, UsageError
+from cocoshard.base.problems import Note, Report
 from cocoshard.base.progress import progress
 from cocoshard.base.text import listed
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.files.listing import Listing
+from cocoshard.files.tree import Tree
 from cocoshard.formats.coco.layout import AnnotationFile, assign_files
-from cocoshard.formats.coco.reader import CocoReader
+from cocoshard.formats.coco.reader import CocoReader, NotCocoError
 from cocoshard.formats.coco.scanning import outline
 from cocoshard.formats.coco.survey import Survey
-from cocoshard.formats.coco.writers import CocoWriter, RoboflowWriter
+from cocoshard.formats.coco.writers import CocoWriter, RoboflowWriter, SourceWriter
+from cocoshard.formats.labelme.reader import LabelMeReader
 from cocoshard.formats.normalise import NormalisedImage, Normaliser
-from cocoshard.formats.protocols import Reader, Writer
+from cocoshard.formats.protocols import CocoText, Reader, Request, Writer
+from cocoshard.formats.sidecars.kept import source_format
+from cocoshard.formats.sidecars.writer import CuratedWriter, KeptWriter
+from cocoshard.formats.voc.reader import VocReader
+from cocoshard.formats.yolo.reader import YoloReader
+from cocoshard.formats.yolo.writer import YoloWriter, columns_for
 from cocoshard.schema.columns import RowSchema
+from cocoshard.schema.restore import Restored
 
 
 class Layout(NamedTuple):
     # It is given a local folder to finish its files in.
-    writer: Callable[[Normaliser, str], Writer[NormalisedImage]]
+    writer: Callable[[Normaliser, str, Request], Writer[NormalisedImage]]
     keeps_category_ids: bool
+    # For a writer that reads `row` and needs no whole records: the columns that a task needs.
+    columns: Callable[[str], list[str]] | None = None
 
 
-# The first that detects a source reads it.
-READERS: tuple[Reader, ...] = (CocoReader(),)
+# By `--source-format`.
+READERS: dict[str, Reader] = {
+    "coco": CocoReader(),
+    "yolo": YoloReader(),
+    "voc": VocReader(),
+    "labelme": LabelMeReader(),
+}
 # The layout "source" is not normalised. rfdetr takes a category's id for its class index.
 WRITERS = {
     "coco": Layout(CocoWriter, keeps_category_ids=True),
     "roboflow": Layout(RoboflowWriter, keeps_category_ids=False),
+    "yolo": Layout(YoloWriter, keeps_category_ids=False, columns=columns_for),
 }
 LAYOUTS = ("source", *WRITERS)
 
 
-def read_annotations(listing: Listing, note: Note) -> tuple[list[AnnotationFile], RowSchema]:
+def read_annotations(
+    listing: Listing, note: Note, report: Report = lambda _: None
+) -> tuple[list[AnnotationFile], RowSchema]:
     """A source's annotations as surveyed COCO files, and the schema that fits them all."""
-    # Failing all, the first one says what it looked for.
-    reader = next((reader for reader in READERS if reader.detect(listing.tree)), READERS[0])
     survey, found = Survey(), []
-    for text, split, members in reader.read(listing, note):
+    for text, split, members, image_folder in _documents(listing, report, note):
         with progress(posixpath.basename(text.name), text.size, "B") as advance:
             found.append((survey.add(text, members or outline(text), advance), split))
+        found[-1][0].image_folder = image_folder
     if repeated := [p for p, n in Counter(d.text.name for d, _ in found).items() if n > 1]:
         raise SourceError(f"--annotations names {listed(repeated)} twice. Name each file once.")
     return assign_files(listing, found, note), survey.schema()
+
+
+def _documents(listing: Listing, report: Report, note: Note) -> Iterable[CocoText]:
+    """COCO wins over other formats, unless it is only what `export` wrote inside the source."""
+    coco, name = READERS["coco"], listing.options.source_format or ""
+    if name not in READERS:
+        with suppress(NotCocoError):
+            notes: list[str] = []
+            found = list(coco.read(listing, report, notes.append)) if coco.detect(listing) else []
+            is_copy = all(document.text.name.startswith(listing.tree.exports) for document in found)
+            if found and (listing.annotations or not is_copy):
+                for text in notes:
+                    note(text)
+                return found
+        # Failing all, COCO's reader says what it looked for.
+        name = _other_format(listing) or "coco"
+    if name != "coco" and listing.options.bbox_format:
+        raise UsageError(
+            f"--bbox-format does not apply to {name}, which has its own. Leave it out."
+        )
+    return READERS[name].read(listing, report, note)
+
+
+def _other_format(listing: Listing) -> str | None:
+    exports, files = listing.tree.exports, listing.tree.files
+    if exports and not listing.annotations:
+        own = Tree({path: entry for path, entry in files.items() if not path.startswith(exports)})
+        if name := _other_format(replace(listing, tree=own)):
+            return name
+        if READERS["coco"].detect(listing):
+            return None
+    names = [name for name, reader in READERS.items() if name != "coco" and reader.detect(listing)]
+    if len(names) > 1:
+        raise SourceError(
+            f"{listing.location} has annotations in several formats: {listed(names)}. Choose one, "
+            f"such as with --source-format {names[0]}."
+        )
+    return names[0] if names else None
+
+
+def source_writer(
+    dataset: Dataset, folder: str, is_whole: bool, note: Note, is_curated: bool = False
+) -> Writer[Restored]:
+    """For a dataset of one source. Label files that were kept do not show a curation's edits."""
+    if source_format(dataset.tables()) == "coco":
+        return SourceWriter(dataset, folder, is_whole)
+    return (CuratedWriter if is_curated else KeptWriter)(dataset, folder, is_whole, note)
 
 
 def normaliser_for(layout: str, dataset: Dataset, splits: dict[str, list[Shard]]) -> Normaliser:

@@ -23,6 +23,7 @@ from cocoshard.files.listing import Listing
 from cocoshard.files.tree import path_parts
 from cocoshard.formats.coco.file_names import (
     TASK_PREFIX,
+    NamedSplit,
     base_folder,
     splits_by_name,
     stem_of,
@@ -60,7 +61,10 @@ def assign_files(
     listing: Listing, found: Sequence[tuple[Document, str | None]], note: Note
 ) -> list[AnnotationFile]:
     unnamed = [document.text.name for document, given in found if not given]
-    splits = splits_by_name([document.text.name for document, _ in found], listing)
+    # The name of a document that a reader made says nothing that the reader did not.
+    splits = {document.text.name: NamedSplit(None) for document, _ in found}
+    if all(document.image_folder is None for document, _ in found):
+        splits = splits_by_name(list(splits), listing)
     doubted = {path: splits[path] for path in unnamed if splits[path].doubt}
     if doubted:
         path, (split, doubt) = next(iter(doubted.items()))
@@ -128,6 +132,8 @@ def image_folder(
     listing: Listing, file: AnnotationFile, files: Sequence[AnnotationFile]
 ) -> ImageFolder:
     tree, names, split = listing.tree, file.document.image_names, file.named_split
+    if file.document.image_folder is not None:
+        return replace(ImageFolder.at(file.document.image_folder), is_given=True)
     if given := _given_folders(listing, file.split):
         scopes = tuple(map(as_prefix, given))
         root = infer_folder(tree, names, split, given, scopes)

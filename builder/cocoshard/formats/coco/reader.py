@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import Note
+from cocoshard.base.problems import Note, Report
 from cocoshard.base.split_names import exact_meaning, folder_split, mentioned_split
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import EXPORT_RECEIPT, Tree
+from cocoshard.files.tree import EXPORT_RECEIPT
 from cocoshard.formats.coco.file_names import subset_of
 from cocoshard.formats.coco.json_text import BrokenJsonError, JsonOpener, JsonText
 from cocoshard.formats.coco.scanning import ArraySpan, outline, parse_span
@@ -30,22 +30,27 @@ _COCO_NAME = re.compile(
 _ANNOTATION_KEYS = frozenset(
     ("bbox", "category_id", "segmentation", "keypoints", "caption", "segments_info")
 )
+_OTHER_FORMATS = (".yaml", ".yml", ".data", ".txt", ".xml")
 _COCO_START = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[')
+_LABELME_START = re.compile(rb'"(shapes|imagePath)"\s*:')
 
 
-class _NotCocoError(SourceError):
+class NotCocoError(SourceError):
     """Sound JSON, or some other text, that can be passed over."""
 
 
-class _ResultsError(_NotCocoError):
+class _ResultsError(NotCocoError):
     pass
 
 
 class CocoReader:
-    def detect(self, tree: Tree) -> bool:
-        return any(map(_is_json, tree.files))
+    def detect(self, listing: Listing) -> bool:
+        named = [item.path for item in listing.annotations]
+        if named:
+            return not all(path.lower().endswith(_OTHER_FORMATS) for path in named)
+        return any(map(_is_json, listing.tree.files))
 
-    def read(self, listing: Listing, note: Note) -> Iterator[CocoText]:
+    def read(self, listing: Listing, report: Report, note: Note) -> Iterator[CocoText]:
         opener, files = JsonOpener(), listing.tree.files
         for item in listing.annotations:
             if item.path in files:
@@ -72,7 +77,7 @@ def _search_outside_exports(listing: Listing, opener: JsonOpener, note: Note) ->
     """What `export` wrote inside a source is a copy of it, unless the source has nothing else."""
     files, exports, where = listing.tree.files, listing.tree.exports, listing.location
     if exports:
-        with suppress(_NotCocoError):
+        with suppress(NotCocoError):
             yield from _search(
                 listing, [p for p in files if not p.startswith(exports)], where, opener, note
             )
@@ -99,7 +104,7 @@ def _search(
         text = opener.open(listing.tree.files[path])
         try:
             members = _coco_outline(text, note)
-        except _NotCocoError as error:
+        except NotCocoError as error:
             passed_over.append(error)
             if not isinstance(error, _ResultsError) and _may_be_a_split(text):
                 doubts.append(f"Passed over: {error}")
@@ -116,9 +121,9 @@ def _search(
     others = f" ({listed(candidates, 4)} have no `images` list)" if candidates else ""
     if unreadable := listing.tree.unreadable:
         others += f" ({listed((f'{path} {why}' for path, why in unreadable.items()), 3)})"
-    raise _NotCocoError(
-        f"No COCO JSON was found in {where}{others}. Give the folder or zip that holds it, "
-        "or name it with --annotations."
+    raise NotCocoError(
+        f"No COCO JSON was found in {where}{others}. Give the folder or zip that holds it, or "
+        "YOLO, VOC or LabelMe files; or name it with --annotations."
     )
 
 
@@ -143,25 +148,26 @@ def _coco_outline(text: JsonText, note: Note) -> Record:
             "lists no images. Use the ground-truth file that it was scored against."
         )
     if head.startswith(b"["):
-        raise _NotCocoError(
+        raise NotCocoError(
             f"{text.name} is not COCO: it is a JSON list, where an object with `images` should "
             "be. Export the data in COCO format."
         )
     # A broken file that was meant to be COCO must stop the build, or a split would go missing.
     is_meant = _is_named_like_coco(text.name) or _COCO_START.search(head) or b'"info"' in head[:40]
+    is_meant = is_meant and not _LABELME_START.search(head[:200])
     try:
         if not head.startswith(b"{"):
             what = f"does not start like JSON ({head[:20]!r})" if head else "is empty"
             raise BrokenJsonError(f"{text.name} {what}. Download or export it again.")
         members = outline(text)
     except BrokenJsonError as error:
-        raise (error if is_meant else _NotCocoError(str(error))) from None
+        raise (error if is_meant else NotCocoError(str(error))) from None
     if _lists_images(text, members):
         _require_annotations_listed(text, members, note)
         return members
     annotations = members.get("annotations")
     has_annotations = "image_id" in _first(text, annotations)
-    raise (SourceError if has_annotations else _NotCocoError)(
+    raise (SourceError if has_annotations else NotCocoError)(
         f"{text.name} is not a COCO dataset: it has no `images` list of records. Add the "
         "list, or choose other files with --annotations."
     )

@@ -31,6 +31,7 @@ from cocoshard.schema.columns import (
 from cocoshard.schema.fields import parse_record
 from cocoshard.schema.images import NAME_KEYS, derived_id, image_name
 from cocoshard.schema.inferred_types import ExtraColumns
+from cocoshard.schema.label_file import LABEL_FILE
 
 GEOMETRY_KEYS = ("bbox", "segmentation", "keypoints")
 _BULKY = (*GEOMETRY_KEYS, "area", "iscrowd", "num_keypoints")
@@ -69,6 +70,8 @@ class Document:
     mask_names: dict[int, str] = field(default_factory=dict)
     # The name that an image had before Roboflow renamed it, by the name that it has.
     original_names: dict[str, str] = field(default_factory=dict)
+    # For one that a reader made from another format: the folder that its names start from.
+    image_folder: str | None = None
 
 
 class _IdType:
@@ -107,7 +110,7 @@ class Survey:
 
     def __init__(self) -> None:
         self._image_id, self._caption_id = _IdType(), _IdType()
-        self._image_extras = ExtraColumns(ROW_COLUMNS | {"id"})
+        self._image_extras = ExtraColumns(ROW_COLUMNS | {"id", LABEL_FILE})
         self._objects = _ObjectTypes(OBJECT_COLUMNS | {"image_id"})
         self._segments = _ObjectTypes(OBJECT_COLUMNS)
         self._seen: set[Kind | str] = set()

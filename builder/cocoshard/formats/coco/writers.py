@@ -11,6 +11,7 @@ from typing import IO, Any
 from cocoshard.base.values import Record, dump_bytes, without
 from cocoshard.dataset.opening import Dataset
 from cocoshard.formats.normalise import KEYPOINT_KEYS, NormalisedImage, Normaliser
+from cocoshard.formats.protocols import Request
 from cocoshard.metadata.table_writer import TABLE, TableFile, table_row
 from cocoshard.schema.boxes import without_declaration
 from cocoshard.schema.restore import Restored
@@ -19,7 +20,7 @@ _PENDING_BYTES = 1 << 20
 _TASKS = ("instances", "person_keypoints", "captions", "panoptic")
 
 
-class _Spools:
+class Spools:
     """Files of any size: records are spooled locally, and joined with their tables at the end."""
 
     def __init__(self, folder: str) -> None:
@@ -79,7 +80,7 @@ class _Spools:
 
 class SourceWriter:
     def __init__(self, dataset: Dataset, folder: str, is_whole: bool) -> None:
-        self._origin, self._spools = dataset.manifest.origin, _Spools(folder)
+        self._origin, self._spools = dataset.manifest.origin, Spools(folder)
         self._tables: dict[str, Record] = dataset.tables()
         # A whole export also has the files none of whose images could be used.
         self._splits = {file.split for file in self._origin.files} if is_whole else set()
@@ -110,8 +111,8 @@ class CocoWriter:
 
     _VALIDATION = "val"
 
-    def __init__(self, normaliser: Normaliser, folder: str) -> None:
-        dataset, self._spools = normaliser.dataset, _Spools(folder)
+    def __init__(self, normaliser: Normaliser, folder: str, request: Request) -> None:
+        dataset, self._spools = normaliser.dataset, Spools(folder)
         self._categories, self._licenses = normaliser.categories, normaliser.licenses
         self._source_tables = list(dataset.tables().values())
         self._has_keypoints = "keypoints" in dataset.manifest.features["objects"]["feature"]

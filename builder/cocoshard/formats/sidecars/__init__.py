@@ -1,0 +1,1 @@
+"""What the formats with a label file for each image share."""

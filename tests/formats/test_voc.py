@@ -1,0 +1,170 @@
+"""Pascal VOC in."""
+
+import math
+
+import pytest
+
+from support.labels import box_xml, build_files, near, pictures, voc_xml
+from support.sources import picture
+
+CAT = voc_xml(box_xml())
+
+
+def one_file(tmp_path, xml):
+    return build_files(tmp_path, {"a.xml": xml, **pictures("a.jpg")})
+
+
+@pytest.mark.parametrize(
+    ("labels", "images", "split"),
+    [
+        ("VOCdevkit/VOC2007/Annotations", "VOCdevkit/VOC2007/JPEGImages", "train"),
+        ("gts/xmls", "photos", "train"),
+        ("valid", "valid", "validation"),
+        ("annotations/test", "images/test", "test"),
+    ],
+)
+def test_layouts(tmp_path, labels, images, split):
+    files = {f"{labels}/a.xml": CAT, f"{labels}/b.xml": voc_xml()}
+    files |= pictures(*(f"{images}/{stem}.jpg" for stem in "abc"))
+    others = {f"{labels}/pom.xml": "<project/>", f"{labels}/../SegmentationClass/a.png": picture()}
+    built = build_files(tmp_path, files | others)
+    assert built.splits == {split: ["a.jpg", "b.jpg"]}
+    assert {row["image"]["path"] for row in built.rows} == {f"{images}/a.jpg", f"{images}/b.jpg"}
+    assert [built.by_name[name]["bbox"] for name in ("a.jpg", "b.jpg")] == [[[10, 3, 20, 12]], []]
+    assert built.codes == [("unlabelled-image", f"{images}/c.jpg")]
+
+
+def test_a_lost_image_is_not_replaced_by_its_mask_or_another_years(tmp_path):
+    files = pictures("VOC2007/SegmentationClass/1.png", "VOC2012/JPEGImages/1.jpg")
+    files |= {
+        "VOC2007/Annotations/1.xml": CAT,
+        "VOC2012/Annotations/1.xml": voc_xml(box_xml("dog")),
+    }
+    built = build_files(tmp_path, files)
+    assert built.labels() == ["dog"]
+    assert built.codes == [("missing-image", "VOC2007/Annotations/1.xml")]
+
+
+@pytest.mark.parametrize("other", [{}, {"night/1.xml": voc_xml(box_xml("dog"))}])
+def test_a_lost_image_is_not_replaced_by_a_neighbours(tmp_path, other):
+    files = pictures("day/2.jpg", "night/1.jpg", "night/3.jpg") | other
+    files |= {"day/1.xml": voc_xml(box_xml("cow"), filename="1.jpg"), "day/2.xml": CAT}
+    built = build_files(tmp_path, files | {"night/3.xml": CAT})
+    assert "cow" not in built.names and ("missing-image", "day/1.xml") in built.codes
+
+
+def test_image_sets(tmp_path):
+    files = pictures(*(f"JPEGImages/{stem}.jpg" for stem in ("a", "b", "c", "d e", "f")))
+    files |= {f"Annotations/{stem}.xml": CAT for stem in ("a", "b", "c", "d e", "f")}
+    lists = {"train": "a\n", "val": "b\r\n", "trainval": "a\nb\nc\n", "test": "d e\ngone\n"}
+    lists |= {"cat_train": "f  1\na -1\n", "cat_val": "f  0\n"}
+    files |= {f"ImageSets/Main/{name}.txt": text for name, text in lists.items()}
+    built = build_files(tmp_path, files | {"ImageSets/Segmentation/val.txt": "a\nf\n"}).gives_back()
+    expected = {"train": ["a.jpg", "c.jpg", "f.jpg"], "validation": ["b.jpg"], "test": ["d e.jpg"]}
+    assert built.splits == expected
+    assert built.codes == [
+        ("missing-image", "ImageSets/Main/test.txt"),
+        ("no-split-value", "Annotations/f.xml"),
+    ]
+
+
+def test_boxes_are_as_written_in_any_order(tmp_path):
+    shuffled = "<ymax>15</ymax><xmin>1.5</xmin><xmax> 30,25 </xmax><ymin>0</ymin>"
+    objects = f"<object><bndbox>{shuffled}</bndbox><name>dog</name></object>"
+    built = one_file(tmp_path, voc_xml(objects, box_xml("cat", (30, 15, 10, 3)))).gives_back()
+    assert built.objects["bbox"] == [[1.5, 0, 28.75, 15], [10, 3, 20, 12]]
+    assert (built.labels(), built.names) == (["dog", "cat"], ["cat", "dog"])
+    assert built.problems == [
+        ("doubtful-box", "a.xml", "object 2 has a minimum past its maximum; they were put in order")
+    ]
+
+
+@pytest.mark.parametrize(("size", "is_told"), [((0, 0), False), (None, False), ((99, 99), True)])
+def test_the_size_is_the_images(tmp_path, size, is_told):
+    built = one_file(tmp_path, voc_xml(box_xml(), size=size)).gives_back()
+    assert (built.column("width"), built.column("height")) == ([40], [30])
+    assert built.codes == [("size-mismatch", "a.xml")] * is_told
+
+
+def test_the_xmls_stem_finds_the_image_and_then_its_filename(tmp_path):
+    files = pictures("img/a.jpg", "img/b.jpg", "img/c.v2.png", "img/d.jpg", "img/d.png")
+    named = {"a": "b.jpg", "b": "IMG_7", "old": "C:\\old\\c.v2.jpg", "d": "d.png", "0": "a.jpg"}
+    files |= {f"xml/{s}.xml": voc_xml(box_xml(s), filename=name) for s, name in named.items()}
+    built = build_files(tmp_path, files).gives_back("img/d.jpg")
+    found = {name: built.names[objects["category"][0]] for name, objects in built.by_name.items()}
+    assert found == {"a.jpg": "a", "b.jpg": "b", "c.v2.png": "old", "d.png": "d"}
+    assert ("conflicting-annotation", "xml/0.xml") in built.codes
+
+
+def test_parts_are_not_objects_and_flags_are_fields(tmp_path):
+    part = box_xml("head", (1, 1, 2, 2)).replace("object>", "part>")
+    flags = "<Difficult>1</Difficult><truncated>0</truncated><occluded>1</occluded>"
+    person = box_xml("person", more=f"{part}{flags}<pose>Left</pose><area>big</area>")
+    built = one_file(tmp_path, voc_xml(person)).gives_back()
+    assert (built.labels(), built.objects["bbox"]) == (["person"], [[10, 3, 20, 12]])
+    fields = ("difficult", "truncated", "occluded", "pose", "iscrowd", "area", "own_area")
+    assert [built.objects[name][0] for name in fields] == [1, 0, 1, "Left", 0, 240, "big"]
+
+
+def test_rotated_boxes_and_polygons(tmp_path):
+    def tags(**values):
+        return "".join(f"<{tag}>{value}</{tag}>" for tag, value in values.items())
+
+    turned = tags(cx=20, cy=15, w=10, h=5, angle=math.atan2(3, 4))
+    corners = tags(x_left_top=5, y_left_top=1, x_right_top=9, y_right_top=5)
+    corners += tags(x_left_bottom=1, y_left_bottom=5, x_right_bottom=5, y_right_bottom=9)
+    objects = [tags(object=tags(name="ship", robndbox=box)) for box in (turned, corners)]
+    objects.append(box_xml(more=tags(polygon=tags(x1=10, y1=3, x2=30, y2=3, x3=20, y3=15))))
+    found = one_file(tmp_path, voc_xml(*objects)).objects
+    assert found["segmentation"] == [
+        near([[17.5, 10, 25.5, 16, 22.5, 20, 14.5, 14]]),
+        [[5, 1, 9, 5, 5, 9, 1, 5]],
+        [[10, 3, 30, 3, 20, 15]],
+    ]
+    assert found["bbox"] == near([[14.5, 10, 11, 10], [1, 1, 8, 8], [10, 3, 20, 12]])
+
+
+@pytest.mark.parametrize(
+    ("declared", "encoding"),
+    [("", "utf-8-sig"), ("GBK", "gbk"), ("UTF-16", "utf-16"), ("utf-16", "utf-8")],
+)
+def test_text_is_decoded_as_declared(tmp_path, declared, encoding):
+    head = f'<?xml version="1.0" encoding="{declared}"?>\n' if declared else ""
+    xml = (head + voc_xml(box_xml("猫 &amp; dog"))).encode(encoding)
+    assert one_file(tmp_path, xml).gives_back().labels() == ["猫 & dog"]
+
+
+ENTITY = "<!DOCTYPE annotation [<!ENTITY e {}>]>" + voc_xml(box_xml("&e;"))
+
+
+@pytest.mark.parametrize(
+    ("xml", "cause"),
+    [
+        (voc_xml(box_xml("猫狗")).encode("gbk"), "not utf-8 text"),
+        ('<?xml version="1.0" encoding="hex"?>' + CAT, "not hex text"),
+        (CAT[:-30], "cut off"),
+        ("", "cut off"),
+        (ENTITY.format('"cat"'), "entities"),
+        (ENTITY.format('"cat"').encode("utf-16-le"), "entities"),
+        (ENTITY.format('SYSTEM "good.xml"'), "entities"),
+    ],
+)
+def test_an_unreadable_file_is_reported_and_given_back(tmp_path, xml, cause):
+    files = {"a.xml": xml, "good.xml": CAT, **pictures("a.jpg", "good.jpg")}
+    built = build_files(tmp_path, files).gives_back("a.jpg")
+    assert (list(built.by_name), built.codes) == (
+        ["good.jpg"],
+        [("unreadable-annotation", "a.xml")],
+    )
+    assert cause in built.problems[0][2]
+
+
+def test_an_unreadable_object_is_reported_and_the_rest_kept(tmp_path):
+    bad = (box_xml(""), box_xml(box=(1, "NaN", 3, 4)), "<object><name>cat</name></object>")
+    built = one_file(tmp_path, voc_xml(*bad, box_xml())).gives_back()
+    assert built.objects["bbox"] == [[10, 3, 20, 12]]
+    assert [message for *_, message in built.problems] == [
+        "object 1 is left out: it has no <name>",
+        "object 2 is left out: its <ymin> is 'NaN', not a number",
+        "object 3 is left out: it has no <bndbox>",
+    ]
