@@ -1,21 +1,25 @@
 """A mutation fuzzer for the readers: every input must give rows or a `CocoshardError`.
 
-python tests/fuzz.py json|csv|image SECONDS [SEED]
+python tests/fuzz.py json|csv|image|yolo|voc|labelme SECONDS [SEED]
 """
 
+import base64
 import faulthandler
 import json
 import random
+import re
 import shutil
 import sys
 import tempfile
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import cocoshard
-from support.sources import annotation, coco, image, picture, write_source
+from support.labels import ROW, box_xml, labelme_json, pictures, shape, voc_xml
+from support.sources import annotation, coco, image, picture, write_files, write_source
 
 _JSON = coco(
     [image(1, license=None), image("2", tags=["a"])],
@@ -37,7 +41,49 @@ _JSON = coco(
 )
 _CSV = 'title\nfilename,a,b,c\n1.jpg,"x,""y""",1.5,true\r\n2.jpg,NA,007,\n'
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF")
+_YAML = "path: ../x\ntrain: [images]\nval: val.txt\nnc: 2\nnames:\n  0: cat\n  1: 'no'\n"
+_POSE = "names: [a]\nkpt_shape: [2, 3]\nflip_idx: [1, 0]\nkpt_names: {0: [l, r]}\n"
+_ROWS = f"{ROW}1 .1 .1 .9 .2 .5 .9 .8\r\n0 .5 .5 .2 .2 .1 .1 2 0 0 0\n0.0\t.5 .5 1e-05 .2 .9 3"
+_TURNED = "<robndbox><cx>9</cx><cy>9</cy><w>4</w><h>2</h><angle>1</angle></robndbox>"
+_MORE = "<difficult>1</difficult><polygon><x1>1</x1><y1>2</y1></polygon><attributes><attribute>"
+_MORE += "<name>rotation</name><value>30</value></attribute></attributes>"
+_XML = voc_xml(box_xml(more=_MORE), box_xml("é", more=_TURNED), filename="1.jpg")
+_LABELME = json.loads(
+    labelme_json(
+        shape(flags={"a": True}, group_id=1),
+        shape([[1, 2], [9, 2], [5, 9]], "polygon", group_id=1),
+        shape(kind="circle"),
+        shape(kind="line", label="dog"),
+        shape(kind="mask", mask=base64.b64encode(picture(size=(4, 3), format="PNG")).decode()),
+        path="..\\images\\3.jpg",
+        imageData=base64.b64encode(picture(size=(12, 10), format="PNG")).decode(),
+    )
+)
+# The other files of a source that is not COCO.
+_AROUND = {
+    "yolo": {
+        "data.yaml": _YAML,
+        "val.txt": "./images/1.jpg",
+        "labels/1.txt": _ROWS,
+        "labels/2.txt": ROW,
+    },
+    "voc": {"Annotations/1.xml": _XML, "Annotations/2.xml": _XML},
+    "labelme": {"labels/2.json": labelme_json(shape(), path="2.jpg")},
+}
 SEEDS = {
+    "yolo": [
+        *[("labels/1.txt", _ROWS.encode())] * 3,
+        ("data.yaml", _YAML.encode()),
+        ("data.yaml", _POSE.encode()),
+        ("val.txt", b"./images/1.jpg\r\nC:\\x\\2.jpg\n"),
+        ("obj.data", b"classes = 2\ntrain = data/val.txt\nnames = obj.names\n"),
+    ],
+    "voc": [
+        *[("Annotations/1.xml", _XML.encode())] * 3,
+        ("Annotations/1.xml", f'<?xml version="1.0" encoding="gbk"?>{_XML}'.encode("gbk")),
+        ("ImageSets/Main/val.txt", b"1\r\nx/2.jpg 1\n"),
+    ],
+    "labelme": [("labels/1.json", json.dumps(_LABELME).encode())],
     "json": [
         ("coco.json", json.dumps(_JSON).encode(code)) for code in ("utf-8",) * 5 + ("utf-16",)
     ],
@@ -56,6 +102,7 @@ _TOKENS = [
     *b'NaN 1e999 -1 0 [] {} "" \\ud800 \\u0000 \xff \x00 \xff\xff\xff\xff'.split(),
     *(b"\n", b"\r", b"\t", b"9" * 30, b"9" * 5000, b"[" * 120, b"\x7f\xff\xff\xff", b"\0\0\0\0"),
 ]
+_WORDS = b"1 2 1.5 -0.0 1e308 1e-320 9999 inf 1,5 &e; <a/> *a &a !!set ~ .. /".split()
 _VALUES = [
     None,
     True,
@@ -95,10 +142,20 @@ def mutate_value(value, rng):
     return [mutate_value(item, rng) for item in value] if isinstance(value, list) else value
 
 
-def try_input(folder, name, data):
+def mutate_word(data, rng):
+    """Another value in place of a number or a name, with the syntax left whole."""
+    word = rng.choice(list(re.finditer(rb"(?<![</\w])[\w.-]+", data)))
+    return data[: word.start()] + rng.choice(_TOKENS + _WORDS) + data[word.end() :]
+
+
+def try_input(folder, name, data, reader="json"):
     """Whether it gave rows. If it did, they must be whole and equal to the source."""
     shutil.rmtree(folder, ignore_errors=True)
-    source = write_source(folder / "source", files={name: data})
+    if reader in _AROUND:
+        files = pictures("images/1.jpg", "images/2.jpg") | _AROUND[reader] | {name: data}
+        source = write_files(folder / "source", files)
+    else:
+        source = write_source(folder / "source", files={name: data})
     try:
         cocoshard.build(source, folder / "out", workers=1)
     except cocoshard.CocoshardError:
@@ -106,6 +163,11 @@ def try_input(folder, name, data):
     assert cocoshard.verify(folder / "out", against=source).differences == ()
     for layout in ("source", "coco"):
         cocoshard.export(folder / "out", folder / f"as-{layout}", layout=layout)
+    task = random.Random(data).choice(("detect", "segment", "pose", "obb"))
+    with suppress(cocoshard.CocoshardError):
+        cocoshard.export(folder / "out", folder / "as-yolo", layout="yolo", task=task)
+    if reader in _AROUND and (kept := folder / "as-source" / name).exists():
+        assert kept.read_bytes() == data
     return True
 
 
@@ -113,8 +175,10 @@ def inputs(reader, seed):
     rng = random.Random(seed)
     while True:
         name, data = rng.choice(SEEDS[reader])
-        if reader == "json" and rng.random() < 0.6:
-            yield name, json.dumps(mutate_value(_JSON, rng)).encode()
+        if reader in ("json", "labelme") and rng.random() < 0.6:
+            yield name, json.dumps(mutate_value(json.loads(data), rng)).encode()
+        elif reader in ("yolo", "voc") and rng.random() < 0.5:
+            yield name, mutate_word(data, rng)
         else:
             yield name, mutate_bytes(data, rng)
 
@@ -128,7 +192,7 @@ def main(reader, seconds, seed="0"):
                 break
             faulthandler.dump_traceback_later(60, exit=True)
             try:
-                outcomes[try_input(Path(folder, "case"), name, data)] += 1
+                outcomes[try_input(Path(folder, "case"), name, data, reader)] += 1
             except Exception:
                 outcomes["faults"] += 1
                 print(f"{name} = {data[:3000]!r}\n{traceback.format_exc(limit=-2)}")

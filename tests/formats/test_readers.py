@@ -236,6 +236,25 @@ def test_a_label_file_past_the_limit_is_refused(tmp_path, form):
         cocoshard.build(source, tmp_path / "out")
 
 
+def test_sources_of_each_format_are_added_and_given_back(tmp_path):
+    out, sources = tmp_path / "out", {}
+    for n, form in enumerate(READERS):
+        # The last source takes over the first image of each of the others.
+        truth = {"train": {1: [(n % 2, [1, 2, 3, 4])], 10 + n: [(1, [n, 2, 3, 4])]}}
+        sources[form] = write_files(tmp_path / form, files_of(form, truth))
+        cocoshard.add(out, sources[form])
+    assert all(cocoshard.verify(out, against=source).ok for source in sources.values())
+    cocoshard.export(out, tmp_path / "back", no_images=True)
+    for form, ending in (("yolo", "11.txt"), ("voc", "12.xml"), ("labelme", "13.json")):
+        back = (tmp_path / "back" / form / "train" / ending).read_bytes()
+        assert back == (sources[form] / "train" / ending).read_bytes()
+    cocoshard.export(out, tmp_path / "merged", layout="yolo")
+    merged = build_labelled(tmp_path / "merged", tmp_path / "again").by_name
+    assert [merged[f"{10 + n}.jpg"]["bbox"][0][0] for n in range(4)] == pytest.approx(
+        range(4), abs=1e-3
+    )
+
+
 def test_coco_wins_and_other_formats_must_be_chosen(tmp_path):
     def truth(label):
         return {"train": {1: [(label, [1, 2, 3, 4])]}}

@@ -64,16 +64,19 @@ def test_boxes_and_classes_are_the_twins(tmp_path, case, form, twin, shift, slac
     expected = defaultdict(list)
     for data in (json.loads(path.read_bytes()) for path in FORMATS.glob(twin)):
         classes = {category["id"]: category["name"] for category in data["categories"]}
+        widths = {i["id"]: i["width"] for i in data["images"]}
         names = {i["id"]: Path(i["file_name"]).name.split(".rf.")[0] for i in data["images"]}
         for record in data["annotations"]:
             box = np.add(record["bbox"], [shift, shift, -shift, -shift])
-            expected[names[record["image_id"]]].append((classes[record["category_id"]], box))
+            found = classes[record["category_id"]], box, widths[record["image_id"]]
+            expected[names[record["image_id"]]].append(found)
     built = build_labelled(FORMATS / case, tmp_path / "out", source_format=form)
-    for name, objects in built.by_name.items():
-        wanted = expected[name.split(".rf.")[0]]
+    for row in built.rows:
+        objects, wanted = row["objects"], expected[row["file_name"].split(".rf.")[0]]
         assert len(objects["bbox"]) == len(wanted)
-        for label, box in wanted:
-            pairs = zip(objects["category"], objects["bbox"], strict=True)
+        for label, box, width in wanted:  # Roboflow resized the twin's images.
+            boxes = np.multiply(objects["bbox"], width / row["width"])
+            pairs = zip(objects["category"], boxes, strict=True)
             assert min(np.abs(box - b).max() for c, b in pairs if built.names[c] == label) <= slack
 
 

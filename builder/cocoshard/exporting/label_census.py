@@ -14,7 +14,7 @@ from contextlib import suppress
 import xxhash
 
 from cocoshard.base import limits
-from cocoshard.base.problems import Code, Problem
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
 from cocoshard.files.listing import Listing
@@ -86,8 +86,8 @@ class LabelCensus:
             for path, entry in sorted(files.items())
             if path in known or (_kind(path) in kinds and entry.size <= limits.LABELME_BYTES)
         ]
-        # A row that the build left out for its image took its label file with it.
-        dropped = sum(problem.image_id is not None for problem in excuses)
+        # A row that was left out after it was read took its label file with it.
+        dropped = sum(p.code in LEAVES_IMAGE_OUT and p.id != p.file for p in excuses)
         strangers = []
         tally("images", self._rows + len(self._unused), self._rows, len(self._unused))
         for entry, data in zip(entries, read_entries(entries), strict=True):
