@@ -38,6 +38,8 @@ class Code(str, Enum):
     CONFLICTING_ANNOTATION = "conflicting-annotation"
     DOUBTFUL_BOX_FORMAT = "doubtful-box-format"
     DOUBTFUL_KEYPOINTS = "doubtful-keypoints"
+    UNREADABLE_ANNOTATION = "unreadable-annotation"
+    UNLABELLED_IMAGE = "unlabelled-image"
 
 
 LEAVES_IMAGE_OUT = frozenset(
@@ -47,6 +49,7 @@ LEAVES_IMAGE_OUT = frozenset(
         Code.AMBIGUOUS_IMAGE,
         Code.UNREADABLE_IMAGE,
         Code.UNLISTED_IMAGE,
+        Code.UNLABELLED_IMAGE,
     )
 )
 

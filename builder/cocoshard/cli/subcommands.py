@@ -80,9 +80,14 @@ def verify(as_json: bool, **options: Any) -> None:
 @click.argument("dest")
 @click.option(
     "--layout",
-    type=click.Choice(["source", "coco", "roboflow"]),
+    type=click.Choice(["source", "coco", "roboflow", "yolo"]),
     default="source",
-    help="The source's own files, or normalised COCO. [default: source]",
+    help="The source's own files, normalised COCO, or YOLO. [default: source]",
+)
+@click.option(
+    "--task",
+    type=click.Choice(["detect", "segment", "pose", "obb"]),
+    help="What YOLO's rows hold. [default: detect]",
 )
 @click.option("--split", metavar="NAME", help="Export only this split.")
 @click.option(
@@ -99,9 +104,10 @@ def export(as_json: bool, **options: Any) -> None:
     """
     result = cocoshard.export(**options)
     warn(result, options["quiet"])
-    text = (
-        f"Exported {rows_by_split(result.rows)} to {result.dest}: {counted(result.files, 'file')}."
-    )
+    written = counted(result.files, "file")
+    if "objects" in result.counts:
+        written += f", {counted(result.counts['objects'], 'object')}"
+    text = f"Exported {rows_by_split(result.rows)} to {result.dest}: {written}."
     show(result, as_json, text)
 
 

@@ -27,7 +27,7 @@ from cocoshard.schema.fields import parse_record
 from cocoshard.schema.image_header import read_header
 from cocoshard.schema.restore import Restored
 
-_LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value}
+_LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value, Code.UNREADABLE_ANNOTATION.value}
 
 
 def differences(

@@ -12,7 +12,7 @@ from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.problems import Note
 from cocoshard.base.text import counted, listed, shown
-from cocoshard.base.values import Record, dumps, loads
+from cocoshard.base.values import Record, dump_bytes, loads
 from cocoshard.dataset.manifest import checksum
 from cocoshard.dataset.shard_writer import measure
 from cocoshard.exporting.safe_names import SafeNames, limits_of, respelled
@@ -42,6 +42,10 @@ class Destination:
     @property
     def count(self) -> int:
         return len(self._written)
+
+    def has_images(self) -> bool:
+        """Whether an earlier export may have left some."""
+        return any(path and not path.endswith((".txt", ".yaml")) for path in self._receipt)
 
     def require_free(self, names: Iterable[str]) -> None:
         """To fail before the long work, for files whose content is known only after it."""
@@ -118,7 +122,7 @@ class Destination:
 
     def save_receipt(self) -> None:
         if self._written:
-            self.store.write(EXPORT_RECEIPT, dumps(self._receipt).encode())
+            self.store.write(EXPORT_RECEIPT, dump_bytes(self._receipt))
 
     def _claim(self, name: str, content: str) -> str | None:
         """The path to write, or None if the content is there already."""

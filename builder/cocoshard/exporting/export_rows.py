@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, StorageError, UsageError
-from cocoshard.base.problems import Note
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import progress
 from cocoshard.base.text import listed, shown
@@ -19,9 +18,9 @@ from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView, covered_rows, source_views
 from cocoshard.exporting.destination import Destination
-from cocoshard.formats.coco.writers import SourceWriter
-from cocoshard.formats.protocols import Writer
-from cocoshard.formats.registry import WRITERS, normaliser_for
+from cocoshard.formats.protocols import LabelFile, Request, Writer
+from cocoshard.formats.registry import WRITERS, normaliser_for, source_writer
+from cocoshard.formats.sidecars.kept import telltale_paths
 from cocoshard.metadata.table_writer import TABLE
 from cocoshard.schema.arrays import rows_of
 from cocoshard.storage.faults import explained
@@ -46,6 +45,7 @@ class ChosenRows:
                     f"The columns are: {listed(map(shown, kinds), 40)}."
                 )
             self._wanted[name].add(_typed(value, kinds[name], column))
+        self.columns = list(self._wanted)
         self.is_whole, self.is_one_split = split is None and not self._wanted, split is not None
 
     def subject(self) -> object:
@@ -90,7 +90,7 @@ def _typed(value: Any, kind: pa.DataType, column: str) -> Any:
 
 
 def write_export(
-    chosen: ChosenRows, layout: str, destination: Destination, with_images: bool, note: Note
+    chosen: ChosenRows, layout: str, destination: Destination, with_images: bool, request: Request
 ) -> dict[str, int]:
     """Gives the number of rows from each split."""
     dataset, store = chosen.dataset, destination.store
@@ -99,25 +99,29 @@ def write_export(
         if added := [c for c in subclass.added_columns if c in dataset.manifest.features]:
             note(f"The export leaves out what {subclass.name} added: {listed(added)}.")
     if layout != "source":
-        destination.require_no_source(file.path for file in dataset.manifest.origin.files)
+        destination.require_no_source(telltale_paths(dataset.tables()))
     clear_partial_files(store)
     try:
         with explained("write in", store.url), store.workspace("") as folder:
-            parts = list(_open_parts(chosen, layout, folder, destination, note))
+            parts = list(_open_parts(chosen, layout, folder, destination, request))
             destination.require_free(path for part in parts for path in part.paths())
             rows: Counter[str] = Counter()
-            for split, batch in _batches(chosen):
+            # An earlier export's images stay only if their bytes are right.
+            needs_images = with_images or destination.has_images()
+            for split, batch in _batches(chosen, _columns(chosen, layout, request, needs_images)):
                 with gc_paused():
                     files = [file for part in parts for file in part.add(batch, split)]
                 rows += {split: batch.num_rows}
-                (destination.write_all if with_images else destination.keep_all)(files)
+                destination.write_all(f for f in files if with_images or type(f) is LabelFile)
+                if needs_images and not with_images:
+                    destination.keep_all(f for f in files if type(f) is not LabelFile)
             if not rows:
                 raise DatasetError(
                     f"No row of {dataset.store.url} has the values that --where names."
                 )
             destination.put_all(dict(file for part in parts for file in part.finish()))
             destination.remove_earlier(
-                digest([layout, chosen.subject()]), chosen.is_one_split, note
+                digest([layout, chosen.subject()]), chosen.is_one_split, request.note
             )
     except BaseException:
         with suppress(StorageError):
@@ -141,37 +145,52 @@ class _Part(NamedTuple):
     def add(self, batch: pa.RecordBatch, split: str) -> Iterator[tuple[str, bytes]]:
         own = self.dataset.own_rows(batch) if isinstance(self.dataset, SourceView) else batch
         for row in rows_of(own):
-            for path, data in self.writer.add(self.to_image(row, split)):
-                yield self.folder + path, data
+            for file in self.writer.add(self.to_image(row, split)):
+                path, data = self.folder + file[0], file[1]
+                yield LabelFile(path, data) if type(file) is LabelFile else (path, data)
 
     def finish(self) -> Iterator[tuple[str, str]]:
         return ((self.folder + path, local) for path, local in self.writer.finish().items())
 
 
 def _open_parts(
-    chosen: ChosenRows, layout: str, workspace: str, destination: Destination, note: Note
+    chosen: ChosenRows, layout: str, workspace: str, destination: Destination, request: Request
 ) -> Iterator[_Part]:
-    dataset = chosen.dataset
+    dataset, note = chosen.dataset, request.note
     if layout != "source":
         normaliser = normaliser_for(layout, dataset, chosen.splits)
-        yield _Part(dataset, normaliser.normalise, WRITERS[layout].writer(normaliser, workspace))
+        to_image = normaliser.name if WRITERS[layout].columns else normaliser.normalise
+        yield _Part(dataset, to_image, WRITERS[layout].writer(normaliser, workspace, request))
         return
     views: dict[str, Dataset] = {f"{name}/": view for name, view in source_views(dataset).items()}
     for number, (folder, own) in enumerate((views or {"": dataset}).items()):
         os.mkdir(local := os.path.join(workspace, str(number)))
-        writer = SourceWriter(own, local, chosen.is_whole)
+        writer = source_writer(own, local, chosen.is_whole, note)
         yield _Part(own, destination.with_safe_names(own.restorer(), folder), writer, folder)
     if covered := covered_rows(dataset):
         counts = listed(f"{count:,} of {name}" for name, count in covered.items())
         note(f"Images that a later source has too are only in that one's folder: {counts}.")
 
 
-def _batches(chosen: ChosenRows) -> Iterator[tuple[str, pa.RecordBatch]]:
+def _columns(
+    chosen: ChosenRows, layout: str, request: Request, needs_images: bool
+) -> list[str] | None:
+    """None for all."""
+    if layout == "source" or not (columns := WRITERS[layout].columns):
+        return None
+    features = chosen.dataset.manifest.features
+    own = [name for name in columns(request.task) if name.partition(".")[0] in features]
+    image = "image" if needs_images else "image.path"
+    return list(dict.fromkeys([image, "width", "height", *own, *chosen.columns]))
+
+
+def _batches(chosen: ChosenRows, columns: list[str] | None) -> Iterator[tuple[str, pa.RecordBatch]]:
     dataset, shards = chosen.dataset, list(chain.from_iterable(chosen.splits.values()))
     with progress("Exporting", sum(shard.rows for shard in shards)) as advance:
         for shard in shards:
-            if isinstance(dataset.store, LocalStore):  # Elsewhere this would double the download.
+            # Elsewhere this would double the download, or read the images that are not wanted.
+            if isinstance(dataset.store, LocalStore) and "image.path" not in (columns or ()):
                 require_whole(dataset.store, shard.files[dataset.manifest.main_format])
-            for batch in dataset.batches(shard):
+            for batch in dataset.batches(shard, columns):
                 yield shard.split, chosen.filter(batch)
                 advance(batch.num_rows)

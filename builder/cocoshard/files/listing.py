@@ -92,7 +92,7 @@ def is_single_file(location: PathLike) -> bool:
     if protocol_of(location) == "file":
         return os.path.isfile(open_store(location).url)
     is_download = protocol_of(location) in ("http", "https")
-    return is_download or os.fspath(location).lower().endswith(_FILE_SUFFIXES)
+    return is_download or os.fspath(location).lower().endswith((*_FILE_SUFFIXES, ".yaml", ".yml"))
 
 
 def list_source(source: PathLike, options: SourceOptions, storage: StorageOptions) -> Listing:
@@ -126,7 +126,7 @@ class _Lister:
         if entry and (archive := self._as_archive(entry)):
             self.tree.add(archive.entries(self.tree.unreadable))
             return
-        if entry and not entry.path.lower().endswith(".json"):
+        if entry and not entry.path.lower().endswith((".json", ".yaml", ".yml", ".data")):
             raise SourceError(
                 f"{self.listing.location} is not a folder, an archive or a JSON file. "
                 "Give the folder or zip that holds the COCO JSON and its images."

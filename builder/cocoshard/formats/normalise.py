@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ class NormalisedImage:
     segments: list[Record] | None
     panoptic_mask: bytes | None
     table_row: Record | None
+    # The dataset's own, for a writer that needs no records.
+    row: Record
 
 
 class Normaliser:
@@ -52,16 +55,16 @@ class Normaliser:
         self.categories = _category_table(dataset, keeps_category_ids)
         self.licenses, self._license_ids = _license_table(dataset)
         self._origin = dataset.manifest.origin
-        self._numberings = {split: _numberings(dataset, shards) for split, shards in splits.items()}
+        self._numberings = cache(lambda split: _numberings(dataset, splits[split]))
         self._names = _SafeNames()
 
     def image_id(self, own_id: Any, split: str) -> int:
         """Takes each split's rows in their order, as `normalise` does."""
-        return self._numberings[split][0](own_id)
+        return self._numberings(split)[0](own_id)
 
     def normalise(self, row: Record, split: str) -> NormalisedImage:
         """Takes each split's rows in their order."""
-        object_number = self._numberings[split][1]
+        object_number = self._numberings(split)[1]
         name, image_id = (
             self._names.for_path(row["image"]["path"]),
             self.image_id(row["image_id"], split),
@@ -84,7 +87,14 @@ class Normaliser:
             mask and [_annotation(cell, row) for cell in each_object(row["segments"])],
             mask and mask["bytes"],
             self._table_row(row, name),
+            row,
         )
+
+    def name(self, row: Record, split: str) -> NormalisedImage:
+        """Only the name and the image are set, so the row may lack most of its columns."""
+        record = {"file_name": self._names.for_path(row["image"]["path"])}
+        data = row["image"].get("bytes", b"")
+        return NormalisedImage(split, record, data, [], None, None, None, None, row)
 
     def _table_row(self, row: Record, name: str) -> Record | None:
         key = self._origin.table_key

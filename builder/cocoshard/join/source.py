@@ -64,7 +64,7 @@ def read_source(listing: Listing) -> Source:
     problems: list[Problem] = []
     notes: list[str] = []
     report, note = problems.append, notes.append
-    annotation_files, schema = read_annotations(listing, note)
+    annotation_files, schema = read_annotations(listing, note, report)
     report_unreadable(listing, annotation_files, report, note)
     images = find_images(listing, annotation_files, report, note)
     taken = ROW_COLUMNS | {field.name for field in schema.image_extras}
@@ -95,6 +95,7 @@ def read_source(listing: Listing) -> Source:
         tuple(
             listing.tree.files[path]
             for path in [*(f.path for f in annotation_files), *metadata.splits]
+            if path in listing.tree.files  # Not a document that a reader made.
         ),
         _distinct_object_ids(annotation_files, images),
     )
@@ -190,6 +191,9 @@ def _rows(
         part = _file_rows(source, file, np.append(row_of[images.items[file.path]], -1))
         sizes = np.bincount(part.annotation_rows, part.annotations.lengths, len(kept))
         annotation_bytes += (sizes * source.document.density).astype(np.int64)
+        if source.document.image_folder is not None:  # These records hold whole label files.
+            sizes = np.bincount(part.image_rows, part.images.lengths, len(kept))
+            annotation_bytes += sizes.astype(np.int64)
         parts.append(part)
     positions = pa.array(indices(kept))
     return Rows(

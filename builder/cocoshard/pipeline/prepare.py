@@ -17,6 +17,7 @@ from cocoshard.dataset.manifest import Input, converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import IndexedRows, Indexing, RowIndexer
 from cocoshard.files.listing import Listing
+from cocoshard.formats.sidecars.kept import source_format
 from cocoshard.join.source import Source, no_rows_error, read_source
 from cocoshard.join.splits import Settled, assign_splits
 from cocoshard.pipeline.batches import Conversion, to_batches
@@ -105,6 +106,9 @@ def prepare(
     names = extend_labels(
         previous.manifest.class_names if previous else class_names, source.class_names
     )
+    is_shifted = names[: len(source.class_names)] != source.class_names
+    if previous and is_shifted and source_format(source.tables) == "yolo":
+        names = source.class_names  # A model that was trained on the source knows its numbers.
     return Prepared(source, names, splits, groups, tuple(problems), tuple(notes))
 
 

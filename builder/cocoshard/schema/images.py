@@ -16,6 +16,7 @@ from cocoshard.schema.columns import RowSchema, SourceFile
 from cocoshard.schema.extra import RowExtra, image_patches, merged, unless_usual
 from cocoshard.schema.fields import INT, NOTES, TEXT, RecordReader, extra_field, id_field
 from cocoshard.schema.image_header import DECODABLE_PIXELS, Header, without_orientation
+from cocoshard.schema.label_file import label_file_in
 
 NAME_KEYS = ("file_name", "coco_url", "filename", "path")
 
@@ -32,13 +33,16 @@ class RowImage:
     height: int
     cell: Record
     extra: RowExtra
+    # In the formats that have a file for each image.
+    label_file: Record | None = None
 
     def problem(
         self, code: Code, message: str, file: SourceFile | None = None, id: Any = None
     ) -> Problem:
         image_id, where = id_text(self.id), file or self.file
         record_id = image_id if id is None else id_text(id)
-        return Problem(code, where.path, record_id, message, where.split, image_id)
+        path = str((self.label_file or {}).get("path", where.path))
+        return Problem(code, path, record_id, message, where.split, image_id)
 
 
 def image_name(record: Record) -> str:
@@ -92,6 +96,7 @@ def to_row(
     else:
         cell = merged(record for _, record in listings)
         row = RowImage(image_id, name, file, data, *header.displayed, cell, RowExtra())
+        row.label_file = label_file_in(first)
         _fit_orientation(row, header, exif, report)
         cell.update(id=image_id, file_name=name, width=row.width, height=row.height)
         patches = image_patches(cell, [(source.role, record) for source, record in listings])
@@ -124,7 +129,7 @@ def _fit_orientation(row: RowImage, header: Header, exif: Exif, report: Report) 
             else:
                 message = f"{about} in a form that cannot be switched off; it will decode turned"
                 report(row.problem(Code.EXIF_UNCERTAIN, message))
-        elif exif == "auto" and not sizes_tell:
+        elif exif == "auto" and not sizes_tell and "as_displayed" not in (row.label_file or ()):
             message = (
                 f"{about}, and its size does not tell which way it was labelled; taken as "
                 "displayed (--exif decides outright)"

@@ -40,6 +40,7 @@ from cocoshard.schema.fields import (
     to_floats,
 )
 from cocoshard.schema.images import RowImage, derived_id
+from cocoshard.schema.label_file import THIN_SHAPES
 from cocoshard.schema.matching import Objects, Part, conflicts, match_objects
 
 _BOX = Field(
@@ -220,7 +221,9 @@ def _check(
                     fault = (
                         f"has the box {shown(written)}, whose form is not certain; its box is zeros"
                     )
-                elif not file.checks_boxes:
+                elif not file.checks_boxes or (
+                    fault.endswith("no size") and record.get("shape_type") in THIN_SHAPES
+                ):
                     continue
                 elif "bbox" not in record:
                     fault = "has no box, and nothing to derive one from"
