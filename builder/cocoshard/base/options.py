@@ -1,6 +1,6 @@
 """Options as users write them, checked and put into one form.
 
-An option that several commands share is declared once, in `SourceKeywords` or `SplitKeywords`.
+An option that several commands share is declared once, in one of the `Keywords` classes.
 Signatures, docstrings and command-line flags are made from that.
 """
 
@@ -24,6 +24,7 @@ from typing import (
     get_type_hints,
 )
 
+from cocoshard.base.curation import Curation, Renames, Where
 from cocoshard.base.errors import UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -31,6 +32,8 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 SplitPaths: TypeAlias = (
     PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]] | None
 )
+# A path or URL, or a `datasets` dataset of any kind.
+AnySource: TypeAlias = PathLike | Any
 Exif: TypeAlias = Literal["auto", "stored", "displayed"]
 BoxFormat: TypeAlias = Literal["xywh", "xyxy", "cxcywh", "xywhn", "xyxyn", "cxcywhn"]
 SourceFormat: TypeAlias = Literal["coco", "yolo", "voc", "labelme", "dataset"]
@@ -105,7 +108,30 @@ class SplitKeywords(TypedDict, total=False):
     seed: Annotated[int, Option("Chooses among the divisions that meet the ratios.", "N", 0)]
 
 
-class RowKeywords(SourceKeywords, SplitKeywords, total=False):
+class CurationKeywords(TypedDict, total=False):
+    rename: Annotated[Renames, Option("Rename a class, or merge it into another.", "OLD=NEW")]
+    classes: Annotated[
+        str | Sequence[str] | None,
+        Option("Keep only these classes' objects, and number the classes so.", "A,B,C"),
+    ]
+    min_box: Annotated[
+        float | None, Option("Drop objects with a shorter side than this.", "PIXELS")
+    ]
+    where: Annotated[
+        Where,
+        Option("Keep only such images: country=KE, 'depth>=3' or category=dog.", "CONDITION"),
+    ]
+    drop_empty: Annotated[bool, Option("Drop images with no annotation left.", default=False)]
+    max_side: Annotated[
+        int | None, Option("Shrink larger images to this, with their annotations.", "PIXELS")
+    ]
+
+
+class ReadKeywords(SourceKeywords, CurationKeywords, total=False):
+    """All that decides a source's rows."""
+
+
+class RowKeywords(ReadKeywords, SplitKeywords, total=False):
     """All that decides a dataset's rows."""
 
 
@@ -168,6 +194,8 @@ class SourceOptions:
     source_format: SourceFormat | None = None
     # May hold secrets, and does not change a row.
     source_storage_options: StorageOptions = field(default=None, compare=False, repr=False)
+    # A run gives one. `verify` replays all that a dataset's rows have been through.
+    curation: tuple[Curation, ...] = ()
 
     @classmethod
     def parse(cls, keywords: SourceKeywords) -> "SourceOptions":
@@ -183,7 +211,8 @@ class SourceOptions:
                 f"--metadata-encoding: {given['metadata_encoding']!r} is not an encoding. Give one "
                 "such as gbk, shift_jis, cp949, cp1250 or cp1251."
             ) from None
-        return cls(**given)
+        curation = Curation.parse(keywords)
+        return cls(**given, curation=(curation,) if curation else ())
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Users' text and sizes, made fit for messages and for UTF-8."""
 
+import difflib
 import re
 import shlex
 from collections.abc import Iterable
@@ -26,6 +27,14 @@ def listed(names: Iterable[str], limit: int = 8) -> str:
     items = list(names)
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
+
+
+def nearest(name: str, names: Iterable[str], noun: str) -> str:
+    """A sentence that helps to put a mistyped name right."""
+    known = {other.casefold(): other for other in names}
+    near = difflib.get_close_matches(name.casefold(), known, 3, 0.5)
+    hint = f"Did you mean {' or '.join(shown(known[key]) for key in near)}? " * bool(near)
+    return f"{hint}The {noun} are: {listed(map(shown, known.values()), 40) or 'none'}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,9 @@ from typing import Any, get_args
 
 import click
 
+from cocoshard.base.curation import Renames, Where
 from cocoshard.base.options import (
+    CurationKeywords,
     F,
     Option,
     SourceKeywords,
@@ -70,10 +72,12 @@ def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
         return click.option(f"--{name[:-1].replace('_', '-')}", name, **settings)
     if kind is bool:
         settings["is_flag"] = True
-    elif kind == SplitPaths:
+    elif kind in (SplitPaths, Renames, Where):
         settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
     elif choices := choices_of(kind):
         settings["type"] = click.Choice(choices)
+    elif kind == float | None:
+        settings["type"] = float
     elif int in (kind, *get_args(kind)):
         settings |= {"type": int, "default": None}  # So that one can tell whether it was given.
     return click.option(f"--{name.replace('_', '-')}", **settings)
@@ -83,7 +87,7 @@ def _flags(keywords: type) -> Callable[[F], F]:
     return _together(*(_flag(name, *found) for name, found in declared_options(keywords).items()))
 
 
-split_options = _flags(SplitKeywords)
+split_options, curation_options = _flags(SplitKeywords), _flags(CurationKeywords)
 source_options = _together(
     _flags(SourceKeywords),
     click.option("--strict", is_flag=True, help="Make any problem an error."),
@@ -104,6 +108,7 @@ writing_options = _together(
     ),
     click.option("--allow-loss", is_flag=True, help="Go on though image files have gone missing."),
     split_options,
+    curation_options,
     source_options,
     common_options,
 )

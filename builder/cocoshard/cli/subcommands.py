@@ -7,7 +7,7 @@ import click
 import cocoshard
 from cocoshard.base.text import counted, human_size, listed
 from cocoshard.cli.history import add, build, diff, info, restore
-from cocoshard.cli.options import common_options, source_options, split_options
+from cocoshard.cli.options import common_options, curation_options, source_options, split_options
 from cocoshard.cli.printing import class_table, problem_count, rows_by_split, show, tell, warn
 
 
@@ -17,6 +17,7 @@ from cocoshard.cli.printing import class_table, problem_count, rows_by_split, sh
     "--decode", is_flag=True, help="Decode every image, to find damaged ones and resized copies."
 )
 @split_options
+@curation_options
 @source_options
 @common_options
 def check(as_json: bool, **options: Any) -> None:
@@ -76,7 +77,7 @@ def verify(as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("dataset")
+@click.argument("dataset", metavar="DATASET|SOURCE")
 @click.argument("dest")
 @click.option(
     "--layout",
@@ -90,13 +91,12 @@ def verify(as_json: bool, **options: Any) -> None:
     help="What YOLO's rows hold. [default: detect]",
 )
 @click.option("--split", metavar="NAME", help="Export only this split.")
-@click.option(
-    "--where", multiple=True, metavar="COLUMN=VALUE", help="Export only these rows. Repeatable."
-)
 @click.option("--no-images", is_flag=True, help="Write only the JSON and the table.")
+@curation_options
+@source_options
 @common_options
 def export(as_json: bool, **options: Any) -> None:
-    """Write a dataset back as COCO files.
+    """Write a dataset back as its source's files, or convert any source.
 
     \b
     Example:
@@ -197,6 +197,7 @@ def push(as_json: bool, **options: Any) -> None:
 @click.option(
     "--limit", type=int, default=120, metavar="N", help="The most images to show. [default: 120]"
 )
+@curation_options
 @source_options
 @common_options
 def preview(as_json: bool, **options: Any) -> None:

@@ -12,6 +12,7 @@ from typing_extensions import Unpack
 
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import (
+    AnySource,
     PathLike,
     RowKeywords,
     SourceOptions,
@@ -23,17 +24,17 @@ from cocoshard.base.progress import silenced
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import shown
 from cocoshard.commands.build import FORMATS, BuildResult, parse_settings, result_of
-from cocoshard.files.listing import list_source
 from cocoshard.pipeline.adding import Addition
 from cocoshard.pipeline.dask_runner import connected
 from cocoshard.pipeline.source_names import default_name, require_usable
+from cocoshard.pipeline.sources import open_source
 from cocoshard.pipeline.updating import run_update
 
 
 @takes_options
 def add(
     dataset: PathLike,
-    sources: PathLike | Sequence[PathLike],
+    sources: AnySource | Sequence[AnySource],
     *,
     name: str | None = None,
     to_split: str | None = None,
@@ -69,7 +70,7 @@ def add(
         require_choice("format", format, list(FORMATS))
     options = SourceOptions.parse(keywords)
     listings = {
-        own: partial(list_source, source, options, storage_options)
+        own: partial(open_source, source, options, storage_options)
         for own, source in _by_name(sources, name).items()
     }
     if to_split is not None and not re.search(r"\w", str(to_split)):

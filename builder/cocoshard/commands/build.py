@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import (
+    AnySource,
     PathLike,
     RowKeywords,
     SourceOptions,
@@ -22,9 +23,9 @@ from cocoshard.base.options import (
 from cocoshard.base.problems import Problem, count_by_code
 from cocoshard.base.progress import silenced
 from cocoshard.dataset.manifest import Format
-from cocoshard.files.listing import list_source
 from cocoshard.pipeline.building import run_build
 from cocoshard.pipeline.dask_runner import connected
+from cocoshard.pipeline.sources import open_source
 from cocoshard.pipeline.updating import BuildOutcome, BuildSettings
 
 FORMATS: dict[str, tuple[Format, ...]] = {
@@ -83,7 +84,7 @@ class BuildResult:
 
 @takes_options
 def build(
-    source: PathLike,
+    source: AnySource,
     output: PathLike,
     *,
     format: Literal["parquet", "arrow", "both"] = "parquet",
@@ -119,7 +120,7 @@ def build(
         >>> result = cocoshard.build("my-coco", "s3://bucket/new", split_ratios="train=90,test=10")
     """
     require_choice("format", format, list(FORMATS))
-    listing = partial(list_source, source, SourceOptions.parse(keywords), storage_options)
+    listing = partial(open_source, source, SourceOptions.parse(keywords), storage_options)
     settings = parse_settings(format, max_shard_size, workers, keep, keywords)
     with silenced(quiet), connected(scheduler) as cluster:
         settings = replace(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing_extensions import Unpack
 
 from cocoshard.base.options import (
-    PathLike,
+    AnySource,
     RowKeywords,
     SourceOptions,
     SplitOptions,
@@ -14,11 +14,12 @@ from cocoshard.base.options import (
 )
 from cocoshard.base.problems import Problem, count_by_code, require_none
 from cocoshard.base.progress import silenced
-from cocoshard.files.listing import list_source
 from cocoshard.join.source import no_rows_error
 from cocoshard.join.splits import missing_classes
 from cocoshard.pipeline.checking import check_rows
+from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.prepare import prepare
+from cocoshard.pipeline.sources import open_source
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class CheckResult:
 
 @takes_options
 def check(
-    source: PathLike,
+    source: AnySource,
     *,
     decode: bool = False,
     strict: bool = False,
@@ -71,10 +72,10 @@ def check(
     """
     options, splitting = SourceOptions.parse(keywords), SplitOptions.parse(keywords)
     with silenced(quiet):
-        listing = list_source(source, options, storage_options)
+        listing = open_source(source, options, storage_options)
         prepared = prepare(listing, splitting)
         joined, problems = prepared.source, list(prepared.problems)
-        split_counts, found = check_rows(prepared, decode)
+        split_counts, found, index = check_rows(prepared, decode)
     names = prepared.class_names
     classes = {
         s: {names[i]: c.classes[i] for i in sorted(c.classes)} for s, c in split_counts.items()
@@ -91,5 +92,5 @@ def check(
         classes=classes,
         problems=count_by_code(problems),
         details=tuple(problems),
-        notes=(*listing.notes, *prepared.notes),
+        notes=(*listing.notes, *prepared.notes, *shrinking_notes(options.curation, index)),
     )

@@ -1,18 +1,38 @@
 """`cocoshard export`."""
 
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal
 
+from typing_extensions import Unpack
+
+from cocoshard.base.curation import Curation
 from cocoshard.base.errors import UsageError
-from cocoshard.base.options import PathLike, StorageOptions, require_choice
+from cocoshard.base.options import (
+    AnySource,
+    PathLike,
+    ReadKeywords,
+    SourceOptions,
+    StorageOptions,
+    require_choice,
+    takes_options,
+    worker_count,
+)
+from cocoshard.base.problems import Problem, count_by_code
 from cocoshard.base.progress import silenced
+from cocoshard.base.temp_folder import TempFolder
 from cocoshard.dataset.opening import open_dataset
 from cocoshard.exporting.destination import Destination
-from cocoshard.exporting.export_rows import ChosenRows, Where, write_export
+from cocoshard.exporting.export_rows import ChosenRows, write_export
 from cocoshard.formats.protocols import Request
 from cocoshard.formats.registry import LAYOUTS
 from cocoshard.formats.yolo.writer import TASKS
+from cocoshard.join.dataset_source import DatasetListing
+from cocoshard.pipeline.building import require_apart, run_build
+from cocoshard.pipeline.sources import open_source
+from cocoshard.pipeline.updating import BuildSettings
+from cocoshard.storage.faults import explained
 from cocoshard.storage.locations import open_store
 
 
@@ -27,6 +47,8 @@ class ExportResult:
         notes: Advice, which fails nothing.
         counts: For YOLO: the `objects` that were written, and how many of each kind were left
             out or changed, such as `crowds` and `clipped`.
+        problems: The number of problems with each code, in a source that was read for this.
+        details: Every problem. Not in `--json`.
 
     Example:
         >>> cocoshard.export("out", "restored").rows
@@ -38,30 +60,34 @@ class ExportResult:
     files: int
     notes: tuple[str, ...] = ()
     counts: dict[str, int] = field(default_factory=dict)
+    problems: dict[str, int] = field(default_factory=dict)
+    details: tuple[Problem, ...] = field(default=(), repr=False)
 
 
+@takes_options
 def export(
-    dataset: PathLike,
+    dataset: AnySource,
     dest: PathLike,
     *,
     layout: Literal["source", "coco", "roboflow", "yolo"] = "source",
     task: Literal["detect", "segment", "pose", "obb"] | None = None,
     split: str | None = None,
-    where: Where = None,
     no_images: bool = False,
+    strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
+    **keywords: Unpack[ReadKeywords],
 ) -> ExportResult:
-    """Write a dataset back as COCO files, from the dataset alone.
+    """Write a dataset back as its source's files, from the dataset alone, or convert any source.
 
     Args:
-        dataset: A folder, an fsspec URL, or a dataset on the Hub.
+        dataset: A dataset, or any source as for `build`, which is built in a temporary folder.
         dest: A folder or an fsspec URL. Only an earlier export's files are replaced or removed.
         layout: The source's own files, normalised COCO laid out as COCO or Roboflow does, or YOLO.
         task: What YOLO's rows hold. By default `detect`, which is boxes.
         split: Export only this split.
-        where: Export only rows with these values: `{"country": "KE"}`, or `COLUMN=VALUE` items.
         no_images: Write only the JSON and the table.
+        strict: Make any problem of a source an error.
         storage_options: Passed to fsspec.
         quiet: Show no progress bars.
 
@@ -73,13 +99,36 @@ def export(
         require_choice("task", task, TASKS)
         if layout != "yolo":
             raise UsageError("--task is for --layout yolo.")
-    opened = open_dataset(dataset, storage_options)
-    chosen = ChosenRows(opened, split, where)
-    destination = Destination(open_store(dest, storage_options))
+    options, store = SourceOptions.parse(keywords), open_store(dest, storage_options)
+    where = options.curation[0].where if options.curation else ()
     notes: list[str] = []
-    request = Request(task or "detect", notes.append, Counter())
-    with silenced(quiet):
+    problems: list[Problem] = []
+    with silenced(quiet), ExitStack() as stack:
+        listing = open_source(dataset, options, storage_options)
+        require_apart(listing, store, None)
+        destination = Destination(store)
+        if isinstance(listing, DatasetListing) and options.curation in (
+            (),
+            (Curation(where=where),),
+        ):
+            opened = listing.dataset
+        else:
+            with explained("write", "the temporary folder"):
+                folder = stack.enter_context(TempFolder())
+            settings = BuildSettings(("parquet",), worker_count(None), strict=strict, quiet=quiet)
+            built = run_build(lambda: listing, folder, None, settings)
+            opened, where = open_dataset(folder, None), ()
+            notes, problems = built.notes, built.problems
+        request = Request(task or "detect", notes.append, Counter())
+        chosen = ChosenRows(opened, split, where)
         rows = write_export(chosen, layout, destination, not no_images, request)
+    counts = dict(+request.counts)
     return ExportResult(
-        destination.store.url, rows, destination.count, tuple(notes), dict(+request.counts)
+        store.url,
+        rows,
+        destination.count,
+        tuple(notes),
+        counts,
+        count_by_code(problems),
+        tuple(problems),
     )

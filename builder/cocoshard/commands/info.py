@@ -119,7 +119,7 @@ def _sources(dataset: Dataset) -> Iterator[dict[str, Any]]:
             "rows": owned[name],
             "covered": covered[name or ""],
             "files": [file.path for file in origin.files],
-            "options": [text for texts in origin.options.flags().values() for text in texts],
+            "options": [text for _, text in origin.flags()],
         }
 
 

@@ -7,8 +7,9 @@ from typing_extensions import Unpack
 
 from cocoshard.base.errors import DatasetError, UsageError
 from cocoshard.base.options import (
+    AnySource,
     PathLike,
-    SourceKeywords,
+    ReadKeywords,
     SourceOptions,
     StorageOptions,
     takes_options,
@@ -16,11 +17,11 @@ from cocoshard.base.options import (
 from cocoshard.base.problems import Problem, count_by_code, require_none
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import listed
-from cocoshard.dataset.opening import find_dataset
-from cocoshard.files.listing import list_source
 from cocoshard.gallery.contents import of_dataset, of_source
 from cocoshard.gallery.page import SIGNATURE, render
+from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.prepare import prepare
+from cocoshard.pipeline.sources import open_source
 from cocoshard.storage.locations import open_parent
 from cocoshard.storage.store import Store
 
@@ -56,14 +57,14 @@ class PreviewResult:
 
 @takes_options
 def preview(
-    path: PathLike,
+    path: AnySource,
     page: PathLike,
     *,
     limit: int = 120,
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
-    **keywords: Unpack[SourceKeywords],
+    **keywords: Unpack[ReadKeywords],
 ) -> PreviewResult:
     """Write one HTML page of annotated pictures, charts and problems, that needs no network.
 
@@ -83,12 +84,9 @@ def preview(
     options = SourceOptions.parse(keywords)
     store, name = _destination(page, storage_options)
     with silenced(quiet):
-        if dataset := find_dataset(path, storage_options):
-            if options != SourceOptions():
-                raise UsageError(
-                    f"{path} is a built dataset, and options such as --annotations and --exif are "
-                    "for sources. Leave them out, or preview the source."
-                )
+        listing = open_source(path, options, storage_options)
+        if isinstance(listing, DatasetListing) and not options.curation:
+            dataset = listing.dataset
             if (subclass := dataset.manifest.origin.subclass) and subclass.changed_columns:
                 changed = listed(subclass.changed_columns)
                 raise subclass.refusal(
@@ -96,7 +94,7 @@ def preview(
                 )
             contents, notes = of_dataset(dataset, limit), dataset.manifest.origin.notes
         else:
-            prepared = prepare(listing := list_source(path, options, storage_options))
+            prepared = prepare(listing)
             notes = (*listing.notes, *prepared.notes)
             contents = of_source(prepared, limit, whole=strict)
         if strict:

@@ -20,13 +20,16 @@ from cocoshard.base.text import listed
 from cocoshard.dataset.integrity import file_faults
 from cocoshard.dataset.manifest import converted
 from cocoshard.dataset.opening import Dataset, open_dataset
-from cocoshard.dataset.sources import source_views
+from cocoshard.dataset.sources import SourceView, source_views
 from cocoshard.exporting.census import Census
 from cocoshard.exporting.comparison import differences
-from cocoshard.files.listing import Listing, list_source
+from cocoshard.exporting.replay import replayed_differences
+from cocoshard.files.listing import Listing
+from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.adding import source_fingerprint
-from cocoshard.pipeline.prepare import prepare
+from cocoshard.pipeline.prepare import arrange, curated
 from cocoshard.pipeline.source_names import default_name
+from cocoshard.pipeline.sources import open_source, read_any
 
 _SHOWN = 20
 
@@ -90,15 +93,14 @@ def verify(
     with silenced(quiet):
         faults = list(file_faults(opened))
         found: Iterator[str] = iter(())
-        counts, notes = {}, []
+        counts: dict[str, dict[str, int]] = {}
+        notes = []
         if against is not None:
             if subclass := opened.manifest.origin.subclass:
                 subclass.require_unedited(opened.store.url)
-            listing = list_source(against, options, storage_options)
-            own = _view_of(opened, listing) if opened.manifest.sources else opened
-            census = Census(own, _as_built(listing, own))
-            counts, notes = census.counts, listing.notes
-            found = _compared(own, listing, census, strict, is_damaged=bool(faults))
+            listing = open_source(against, options, storage_options)
+            notes = listing.notes
+            found = _unless_damaged(_compared(opened, listing, strict, counts), bool(faults))
         first = [*faults, *islice(found, _SHOWN)]
         count = len(first) + sum(1 for _ in found)
     manifest = opened.manifest
@@ -139,19 +141,48 @@ def _view_of(dataset: Dataset, listing: Listing) -> Dataset:
 
 
 def _compared(
-    dataset: Dataset, listing: Listing, census: Census, strict: bool, is_damaged: bool
+    dataset: Dataset, listing: Listing, strict: bool, counts: dict[str, dict[str, int]]
 ) -> Iterator[str]:
-    source = prepare(listing).source
-    with progress("Comparing", sum(dataset.manifest.rows().values())) as advance:
-        try:
-            yield from differences(dataset, source, census, strict, advance)
-        except Exception:
-            # Damaged files can hold anything, and are reported already.
-            if not is_damaged:
-                raise
+    for own, part in _pairs(dataset, listing):
+        done = part.dataset.manifest.origin.curation if isinstance(part, DatasetListing) else ()
+        curation = own.manifest.origin.curation[len(done) :]
+        part.options = replace(part.options, curation=curation)
+        is_plain = not (curation or isinstance(part, DatasetListing))
+        if not isinstance(part, DatasetListing):
+            _as_built(part, own, is_replayed=not is_plain)
+        name = own.name if isinstance(own, SourceView) else ""
+        prepared = arrange(*curated(read_any(part), None, name))
+        with progress("Comparing", sum(own.manifest.rows().values())) as advance:
+            if is_plain:
+                census = Census(own, part)
+                counts.update(census.counts)
+                yield from differences(own, prepared.source, census, strict, advance)
+            else:
+                yield from replayed_differences(own, prepared, strict, advance)
 
 
-def _as_built(listing: Listing, dataset: Dataset) -> Listing:
+def _pairs(dataset: Dataset, listing: Listing) -> Iterator[tuple[Dataset, Listing]]:
+    """Each source that is to be compared, as the dataset has it and as it was given."""
+    views = source_views(dataset)
+    if isinstance(listing, DatasetListing) and (theirs := source_views(listing.dataset)):
+        if missing := [n for n, view in theirs.items() if n not in views and view.manifest.shards]:
+            raise DatasetError(f"{dataset.store.url} has no source {listed(missing)}.")
+        for name in (name for name, view in theirs.items() if view.manifest.shards):
+            yield views[name], replace(listing, dataset=theirs[name])
+    else:
+        yield _view_of(dataset, listing) if views else dataset, listing
+
+
+def _unless_damaged(found: Iterator[str], is_damaged: bool) -> Iterator[str]:
+    try:
+        yield from found
+    except Exception:
+        # Damaged files can hold anything, and are reported already.
+        if not is_damaged:
+            raise
+
+
+def _as_built(listing: Listing, dataset: Dataset, is_replayed: bool) -> None:
     """Fill in the options that the build had and this call lacks, where their files are here."""
     built, tree = converted(dataset.manifest.origin.options, SourceOptions), listing.tree
     if not listing.annotations and all(item.path in tree.files for item in built.annotations):
@@ -168,6 +199,11 @@ def _as_built(listing: Listing, dataset: Dataset) -> Listing:
         metadata_encoding=given.metadata_encoding or built.metadata_encoding,
         source_format=given.source_format or built.source_format,
     )
+    if is_replayed:  # Records do not depend on these, but rows do.
+        exif = built.exif if given.exif == "auto" else given.exif
+        listing.options = replace(
+            listing.options, exif=exif, bbox_format=given.bbox_format or built.bbox_format
+        )
     origin, features = dataset.manifest.origin, dataset.manifest.features
     listing.known_splits = {file.path: file.split for file in origin.files}
     # An earlier release kept some columns of numbers as text, which is as true to the source.
@@ -176,4 +212,3 @@ def _as_built(listing: Listing, dataset: Dataset) -> Listing:
         for header, name in origin.table_columns.items()
         if name and features[name] == {"dtype": "string", "_type": "Value"}
     )
-    return listing

@@ -68,3 +68,11 @@ def require_whole(store: Store, file: File) -> None:
         raise DatasetError(
             f"{store.locate(file.path)} {fault}. Delete it if it is there, and build again."
         )
+
+
+def require_all_rows(dataset: Dataset) -> None:
+    if len(dataset.row_index) != sum(dataset.manifest.rows().values()):
+        raise DatasetError(
+            f"{dataset.store.url} has lost its row index and some of its shards, so nothing was "
+            "changed. `cocoshard verify` names them, and `cocoshard restore` goes back."
+        )

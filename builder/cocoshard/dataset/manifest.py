@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import xxhash
 
+from cocoshard.base.curation import Curation
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.text import flag
 from cocoshard.base.values import digest
@@ -71,15 +72,13 @@ class StoredSourceOptions(msgspec.Struct, frozen=True):
     metadata_encoding: str | None = None
     source_format: str | None = None
 
-    def flags(self) -> dict[str, list[str]]:
-        """As they are typed, by the name of each option that was given."""
-        found, defaults = {}, StoredSourceOptions()
+    def flags(self) -> Iterator[tuple[str, str]]:
+        defaults = StoredSourceOptions()
         for name, value in msgspec.structs.asdict(self).items():
             if value != getattr(defaults, name):
                 spelled = f"--{name.replace('_', '-')}"
-                values = value if type(value) is tuple else [value]
-                found[name] = [spelled if v is True else flag(spelled, str(v)) for v in values]
-        return found
+                for item in value if type(value) is tuple else [value]:
+                    yield name, spelled if item is True else flag(spelled, str(item))
 
 
 class StoredSplitOptions(msgspec.Struct, frozen=True):
@@ -128,7 +127,7 @@ class Subclass(msgspec.Struct, frozen=True):
             raise self.refusal(
                 url,
                 "which changed rows, so the source's records cannot be told from them. Use a "
-                "dataset that was built without it.",
+                "dataset that was built without it, or give `datasets.load_dataset` of this one.",
             )
 
 
@@ -152,6 +151,13 @@ class Origin(msgspec.Struct, frozen=True):
     # The table's columns that have no value, and so no say in a type.
     blank_columns: tuple[str, ...] = ()
     subclass: Subclass | None = None
+    format: str = "coco"
+    # All that its rows have been through, in order.
+    curation: tuple[Curation, ...] = ()
+
+    def flags(self) -> list[tuple[str, str]]:
+        """The options that its rows were made with: each one's name, and it as it is typed."""
+        return [*self.options.flags(), *(pair for step in self.curation for pair in step.flags())]
 
 
 class AddedSource(msgspec.Struct, frozen=True):
@@ -167,6 +173,11 @@ class NextIds(msgspec.Struct, frozen=True):
 
     image: int = 1
     object: int = 1
+
+    @classmethod
+    def after(cls, counters: Iterable["NextIds | None"]) -> "NextIds | None":
+        found = [ids for ids in counters if ids]
+        return cls(max(i.image for i in found), max(i.object for i in found)) if found else None
 
 
 class Version(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -215,7 +226,12 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def format_version(self) -> int:
         """The oldest that says it all, so that earlier releases open what they can."""
-        return 2 if self.sources else 1
+        origin = self.origin
+        return (
+            2
+            if self.sources or origin.curation or origin.subclass or origin.format != "coco"
+            else 1
+        )
 
     @property
     def content(self) -> str:

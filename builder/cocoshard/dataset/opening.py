@@ -190,13 +190,15 @@ def _named_version(location: PathLike, storage_options: StorageOptions) -> Datas
     return dataset.at(number)
 
 
-def find_dataset(location: PathLike, storage_options: StorageOptions) -> Dataset | None:
+def find_dataset(
+    location: PathLike, storage_options: StorageOptions, may_be_foreign: bool = False
+) -> Dataset | None:
     """None for what may be a source instead."""
     if is_single_file(location):
         return None
     if dataset := _named_version(location, storage_options):
         return dataset
-    if (address := find_address(location)) and address.is_guess:  # No source is named so.
+    if (address := find_address(location)) and address.is_guess and not may_be_foreign:
         return open_dataset(location, storage_options)
     return dataset_in(dataset_store(location, storage_options))
 

@@ -57,6 +57,8 @@ def of_annotations(batch: pa.RecordBatch, class_names: Sequence[str]) -> Hashes:
         parts.append(("captions", _sums(of_values(captions.flatten()), _offsets(captions))))
     if "panoptic_mask" in names:
         parts.append(("panoptic_mask", of_values(batch["panoptic_mask"].flatten()[0])))
+    # A shrunk image is known by its original's bytes, and has changed all the same.
+    parts += [(name, of_values(batch[name])) for name in ("width", "height") if name in names]
     return _of_members(parts, batch.num_rows)
 
 

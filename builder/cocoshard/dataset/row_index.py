@@ -37,9 +37,11 @@ SCHEMA = pa.schema(
         "source_name": pa.string(),
         "source_image_id": pa.string(),
         "covered": pa.list_(pa.string()),
+        # The number of its objects, if its image was shrunk.
+        "shrunk": pa.int32(),
     }
 )
-_NAMING = ["split", "source_split", "image_id", "path", "source_name", "source_image_id"]
+NAMING = ["split", "source_split", "image_id", "path", "source_name", "source_image_id"]
 # By source and path.
 FileKeys: TypeAlias = dict[tuple[str | None, str], int]
 
@@ -102,6 +104,8 @@ class RowIndexer:
         splits = list(map(self._homes.__getitem__, sources))
         own_ids: list[str | None] = [None] * count
         covered: list[list[str] | None] = [None] * count
+        shrunk: list[int | None] = [None] * count
+        originals = {}
         extras = batch["extra"].to_pylist() if "extra" in batch.schema.names else ()
         for row, text in enumerate(extras):
             if text:
@@ -111,8 +115,15 @@ class RowIndexer:
                     files[row] = with_orientation(bytes(files[row]), extra.exif)
                 if extra.ids and "image" in extra.ids:
                     own_ids[row] = id_text(extra.ids["image"])
+                if extra.original:
+                    originals[row] = extra.original[0], bytes.fromhex(extra.original[1])
+                    shrunk[row] = len(batch["objects"].field("category")[row])
                 if extra.covered:
                     covered[row] = [entry["source"] for entry in extra.covered]
+        contents = [
+            originals.get(row) or (len(file), xxhash.xxh3_128_digest(file))
+            for row, file in enumerate(files)
+        ]
         columns = [
             [self._split] * count,
             [self._label] * count,
@@ -120,14 +131,15 @@ class RowIndexer:
             batch["image_id"].cast(pa.string()),
             batch["file_name"],
             paths,
-            list(map(len, files)),
-            list(map(xxhash.xxh3_128_digest, files)),
+            [size for size, _ in contents],
+            [content for _, content in contents],
             of_annotations(batch, self._indexing.class_names),
             list(map(self._keys.get, zip(sources, paths, strict=True))),
             of_cells(batch, self._indexing.key_columns),
             sources,
             own_ids,
             covered,
+            shrunk,
         ]
         self._batches.append(pa.record_batch(columns, schema=SCHEMA))
 
@@ -153,11 +165,11 @@ def decode_index(data: bytes) -> pa.Table:
 
 
 def copies_across_splits(index: pa.Table) -> Iterator[tuple[Record, Record]]:
-    """The `_NAMING` columns of each row whose image an earlier split has too, and of that row."""
+    """The `NAMING` columns of each row whose image an earlier split has too, and of that row."""
     splits, firsts, pairs = index["split"].to_pylist(), dict[bytes, int](), []
     for row, content in enumerate(index["image_hash"].to_pylist() if len(set(splits)) > 1 else ()):
         if splits[first := firsts.setdefault(content, row)] != splits[row]:
             pairs.append((row, first))
-    columns = index.select(_NAMING).to_pydict() if pairs else {}
+    columns = index.select(NAMING).to_pydict() if pairs else {}
     for copy, first in pairs:
         yield {n: c[copy] for n, c in columns.items()}, {n: c[first] for n, c in columns.items()}

@@ -27,19 +27,19 @@ from cocoshard.schema.fields import parse_record
 from cocoshard.schema.image_header import read_header
 from cocoshard.schema.restore import Restored
 
-_LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value, Code.UNREADABLE_ANNOTATION.value}
+LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value, Code.UNREADABLE_ANNOTATION.value}
 
 
 def differences(
     dataset: Dataset, source: Source, census: Census, strict: bool, advance: Advance
 ) -> Iterator[str]:
     """With `strict`, what the build reported as left out counts as a difference too."""
-    reported = [] if strict else [p for p, _ in dataset.problems() if p.code in _LEFT_OUT]
+    reported = [] if strict else [p for p, _ in dataset.problems() if p.code in LEFT_OUT]
     excuses: list[Problem] = []
     is_equal = True
     for difference in chain(
-        _table_differences(dataset, source),
-        _unexcused(source, reported, excuses),
+        table_differences(dataset, source),
+        unexcused(source, reported, excuses),
         _image_differences(dataset, source, census, reported, excuses, advance),
     ):
         is_equal = False
@@ -49,7 +49,7 @@ def differences(
     yield from counted_differences if is_equal else ()
 
 
-def _table_differences(dataset: Dataset, source: Source) -> Iterator[str]:
+def table_differences(dataset: Dataset, source: Source) -> Iterator[str]:
     tables = {as_unicode(path): table for path, table in source.tables.items()}
     yield from value_differences(tables, dataset.tables(), "")
     ours, theirs = dataset.manifest.origin.table_columns, source.table_columns
@@ -63,16 +63,14 @@ def _table_differences(dataset: Dataset, source: Source) -> Iterator[str]:
         )
 
 
-def _unexcused(
-    source: Source, reported: Sequence[Problem], excuses: list[Problem]
-) -> Iterator[str]:
+def unexcused(source: Source, reported: Sequence[Problem], excuses: list[Problem]) -> Iterator[str]:
     """What the source cannot give now must be what the build left out."""
     subjects = Counter(map(_subject, reported))
     for problem in source.problems:
-        if problem.code in _LEFT_OUT and subjects[_subject(problem)] > 0:
+        if problem.code in LEFT_OUT and subjects[_subject(problem)] > 0:
             subjects[_subject(problem)] -= 1
             excuses.append(problem)
-        elif problem.code in _LEFT_OUT or problem.code == Code.UNREADABLE_PATH:
+        elif problem.code in LEFT_OUT or problem.code == Code.UNREADABLE_PATH:
             yield f"{problem}, which the dataset does not account for"
 
 
@@ -132,14 +130,21 @@ def _covered(
     view: SourceView, source: Source, unseen: Mapping[tuple[str | None, str], int]
 ) -> Iterator[Problem]:
     """An excuse for each image whose row belongs to a source that came later."""
-    names, index = [s.name for s in view.whole.manifest.sources], view.whole.row_index
-    later = set(names[names.index(view.name) + 1 :])
-    owners = zip(index["image_hash"].to_pylist(), index["source_name"].to_pylist(), strict=True)
-    taken = {content for content, owner in owners if owner in later}
+    taken = covering_hashes(view)
     files = [source.rows.image_files[row] for row in unseen.values()] if taken else []
     for (split, image_id), data in zip(unseen, read_entries(files), strict=False):
         if xxhash.xxh3_128_digest(data) in taken:
             yield Problem(Code.UNLISTED_IMAGE, "", image_id, "a later source has it", split)
+
+
+def covering_hashes(dataset: Dataset) -> set[bytes]:
+    """For one source of several, the images whose rows belong to those that came later."""
+    if not isinstance(dataset, SourceView):
+        return set()
+    names, index = [s.name for s in dataset.whole.manifest.sources], dataset.whole.row_index
+    later = set(names[names.index(dataset.name) + 1 :])
+    owners = zip(index["image_hash"].to_pylist(), index["source_name"].to_pylist(), strict=True)
+    return {content for content, owner in owners if owner in later}
 
 
 def _row_differences(

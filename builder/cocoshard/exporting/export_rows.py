@@ -1,19 +1,21 @@
 """An export: the rows that `--split` and `--where` choose, through a layout's writer."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from cocoshard.base.errors import DatasetError, StorageError, UsageError
+from cocoshard.base.curation import Condition
+from cocoshard.base.errors import DatasetError, StorageError
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import progress
-from cocoshard.base.text import listed, shown
+from cocoshard.base.text import listed
 from cocoshard.base.values import Record, digest
+from cocoshard.curation.conditions import RowFilter
 from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView, covered_rows, source_views
@@ -26,67 +28,21 @@ from cocoshard.schema.arrays import rows_of
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore, clear_partial_files
 
-Where: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
-
 
 class ChosenRows:
-    """A row passes if, for every column named, it has one of the values named."""
-
-    def __init__(self, dataset: Dataset, split: str | None, where: Where) -> None:
-        self.dataset, self.splits = dataset, dataset.splits(split)
-        schema, renamed = dataset.schema(), dataset.manifest.origin.table_columns
-        kinds = {field.name: field.type for field in schema if not pa.types.is_nested(field.type)}
-        self._wanted: dict[str, set[Any]] = defaultdict(set)
-        for column, value in _conditions(where):
-            name = column if column in kinds else renamed.get(column)
-            if name is None or name not in kinds:
-                raise DatasetError(
-                    f"--where: there is no column {shown(column)} of plain values. "
-                    f"The columns are: {listed(map(shown, kinds), 40)}."
-                )
-            self._wanted[name].add(_typed(value, kinds[name], column))
-        self.columns = list(self._wanted)
-        self.is_whole, self.is_one_split = split is None and not self._wanted, split is not None
+    def __init__(self, dataset: Dataset, split: str | None, where: Sequence[Condition]) -> None:
+        self.dataset, self.splits, manifest = dataset, dataset.splits(split), dataset.manifest
+        self._filter = RowFilter(where, manifest.features, manifest.origin.table_columns)
+        self.columns = self._filter.columns
+        self.is_whole, self.is_one_split = split is None and not where, split is not None
 
     def subject(self) -> object:
         """Differs when other rows are chosen, unless only by naming another split."""
-        conditions = {name: sorted(map(repr, values)) for name, values in self._wanted.items()}
-        return [[s.digest for s in self.dataset.manifest.shards], conditions, self.is_one_split]
+        digests = [shard.digest for shard in self.dataset.manifest.shards]
+        return [digests, self._filter.identity(), self.is_one_split]
 
     def filter(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        for name, values in self._wanted.items():
-            passes = [value in values for value in batch.column(name).to_pylist()]
-            batch = batch.filter(pa.array(passes, pa.bool_()))
-        return batch
-
-
-def _conditions(where: Where) -> list[tuple[str, Any]]:
-    if isinstance(where, Mapping):
-        several = (list, tuple, set, frozenset)
-        return [
-            (c, v) for c, vs in where.items() for v in (vs if isinstance(vs, several) else [vs])
-        ]
-    conditions = [where] if isinstance(where, str) else list(where or ())
-    for condition in conditions:
-        if "=" not in condition:
-            raise UsageError(
-                f"--where {shown(condition)}: write it as COLUMN=VALUE, such as country=KE."
-            )
-    return [(column.strip(), value) for column, _, value in (c.partition("=") for c in conditions)]
-
-
-def _typed(value: Any, kind: pa.DataType, column: str) -> Any:
-    if value is None or value == "":
-        return None
-    if kind == pa.string():
-        return str(value)
-    with suppress(KeyError, ValueError):
-        if kind == pa.bool_():
-            return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
-        return int(value) if str(value).lstrip("-").isdigit() else float(value)
-    raise UsageError(
-        f"--where: the column {shown(column)} holds {kind}, and {shown(value)} is not one."
-    )
+        return batch.filter(self._filter.passes(batch)) if self._filter else batch
 
 
 def write_export(
@@ -97,7 +53,7 @@ def write_export(
     if subclass := dataset.manifest.origin.subclass:
         subclass.require_unedited(dataset.store.url)
         if added := [c for c in subclass.added_columns if c in dataset.manifest.features]:
-            note(f"The export leaves out what {subclass.name} added: {listed(added)}.")
+            request.note(f"The export leaves out what {subclass.name} added: {listed(added)}.")
     if layout != "source":
         destination.require_no_source(telltale_paths(dataset.tables()))
     clear_partial_files(store)
@@ -165,7 +121,9 @@ def _open_parts(
     views: dict[str, Dataset] = {f"{name}/": view for name, view in source_views(dataset).items()}
     for number, (folder, own) in enumerate((views or {"": dataset}).items()):
         os.mkdir(local := os.path.join(workspace, str(number)))
-        writer = source_writer(own, local, chosen.is_whole, note)
+        curation = own.manifest.origin.curation
+        is_edited = any(step.edits_rows for step in curation)
+        writer = source_writer(own, local, chosen.is_whole and not curation, note, is_edited)
         yield _Part(own, destination.with_safe_names(own.restorer(), folder), writer, folder)
     if covered := covered_rows(dataset):
         counts = listed(f"{count:,} of {name}" for name, count in covered.items())

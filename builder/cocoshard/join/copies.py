@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import xxhash
 
@@ -10,13 +11,19 @@ from cocoshard.dataset.row_index import IndexedRows, file_key
 from cocoshard.files.tree import Entry, read_entries
 
 
+class StoredImage(NamedTuple):
+    """The address of an image that is inside a dataset, whose index has its hash."""
+
+    content: bytes
+
+
 def content_hashes(files: Sequence[Entry], earlier: IndexedRows | None) -> list[bytes | None]:
     """The hash of each file that may equal another, here or in the last commit.
 
     Only files of equal size can be equal, and one that the last commit read is not read again.
     """
     known = dict(zip(earlier.file_key, earlier.image_hash, strict=True)) if earlier else {}
-    hashes = [known.get(file_key(entry)) for entry in files]
+    hashes = [known.get(file_key(entry)) or _stored_hash(entry) for entry in files]
     sizes = Counter(entry.size for entry in files)
     sizes.update(set(earlier.image_size) if earlier else ())
     unknown = [
@@ -27,6 +34,10 @@ def content_hashes(files: Sequence[Entry], earlier: IndexedRows | None) -> list[
             hashes[row] = xxhash.xxh3_128_digest(data)
             advance(1)
     return hashes
+
+
+def _stored_hash(entry: Entry) -> bytes | None:
+    return entry.address.content if isinstance(entry.address, StoredImage) else None
 
 
 def linked_keys(groups: Sequence[str | None], links: Sequence[Sequence[Hashable]]) -> list[str]:

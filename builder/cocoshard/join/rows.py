@@ -8,10 +8,12 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from cocoshard.files.tree import Entry, read_entries
+from cocoshard.dataset.stored_rows import StoredRows
+from cocoshard.files.tree import Entry, Folder, read_entries
 from cocoshard.formats.coco.json_text import Records
 from cocoshard.schema.arrays import Indices, indices
 from cocoshard.schema.columns import Kind, SourceFile
+from cocoshard.storage.store import UNSTAMPED
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,29 @@ class FileRows:
 
 
 @dataclass(frozen=True, eq=False)
+class DatasetRows:
+    """Where rows are, when the source is a dataset and they need no conversion."""
+
+    stored: StoredRows
+    # Each row's split and source in that dataset, and how many objects it has.
+    splits: list[str]
+    sources: list[str | None]
+    object_counts: Indices
+    # With several sources: each one's own schema, and the one whose own rows these are to be.
+    schemas: dict[str, pa.Schema]
+    only_source: str | None
+
+    def take(self, rows: Indices) -> "DatasetRows":
+        return replace(
+            self,
+            stored=self.stored.take(rows),
+            splits=[self.splits[row] for row in rows.tolist()],
+            sources=[self.sources[row] for row in rows.tolist()],
+            object_counts=self.object_counts[rows],
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Rows:
     ids: list[Any]
     names: list[str]
@@ -53,6 +78,8 @@ class Rows:
     metadata_keys: list[str | None]
     has_table_row: list[bool]
     files: tuple[FileRows, ...]
+    # With this there are no `files`, and `image_files` only describe the images.
+    dataset: DatasetRows | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -76,7 +103,20 @@ class Rows:
             pick(self.metadata_keys),
             pick(self.has_table_row),
             tuple(part.take(rows) for part in self.files if part.file.split in present),
+            self.dataset and self.dataset.take(rows),
         )
+
+    def homes(self) -> list[tuple[str | None, str]]:
+        """Each row's source, in a dataset of several, and its split there."""
+        sources = self.dataset.sources if self.dataset else [None] * len(self)
+        return list(zip(sources, self.source_splits, strict=True))
+
+    def source_files(self) -> list[Entry]:
+        """Those that are read for the rows, beside the annotations."""
+        if self.dataset:
+            stored = self.dataset.stored
+            return [Entry(f.path, f.size, UNSTAMPED, Folder(stored.store)) for f in stored.files]
+        return [entry for entry in (*self.image_files, *self.masks) if entry]
 
     def read_files(self) -> Iterator[bytes]:
         """Each row's image, and then its mask if it has one."""
@@ -89,6 +129,8 @@ class Rows:
 
     def object_counts(self) -> Indices:
         """No row has more objects than this."""
+        if self.dataset:
+            return self.dataset.object_counts
         owners = (part.annotation_rows[part.kinds == Kind.OBJECT] for part in self.files)
         return np.bincount(np.concatenate([indices(()), *owners]), minlength=len(self))
 

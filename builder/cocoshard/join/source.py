@@ -14,6 +14,7 @@ from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Repor
 from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import Record, is_int_text
+from cocoshard.dataset.opening import Dataset
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.layout import AnnotationFile
@@ -53,6 +54,8 @@ class Source:
     inputs: tuple[Entry, ...]
     # A number for each object's id, sorted; None unless each has one that no other image has.
     object_ids: Indices | None = None
+    # If it is a cocoshard dataset.
+    dataset: Dataset | None = None
 
     @property
     def splits(self) -> list[str]:

@@ -12,6 +12,7 @@ from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
 from cocoshard.base.split_names import STANDARD, folder_split, split_name, split_order
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.base.values import id_text
+from cocoshard.dataset.manifest import StoredSplitOptions
 from cocoshard.dataset.row_index import IndexedRows
 from cocoshard.join.balance import assign_groups
 from cocoshard.join.copies import content_hashes, linked_keys
@@ -35,7 +36,12 @@ def assign_splits(
     source: Source, options: SplitOptions, settled: Settled, report: Report, note: Note
 ) -> tuple[dict[str, Indices], dict[str, str]]:
     """Each split's positions in the source's rows, and the split of each group."""
-    splits = _by_folder(source, note if options.column is None else ignore_note)
+    if source.dataset and source.rows.dataset:
+        # A dataset that was divided is divided afresh, as its source would be.
+        is_redone = options and source.dataset.manifest.splitting != StoredSplitOptions()
+        splits = source.rows.source_splits if is_redone else source.rows.dataset.splits
+    else:
+        splits = _by_folder(source, note if options.column is None else ignore_note)
     groups: dict[str, str] = {}
     if options.column is not None:
         splits = _by_column(source, splits, options.column, report)

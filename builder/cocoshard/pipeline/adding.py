@@ -7,35 +7,40 @@ from dataclasses import dataclass, replace
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record, digest, dumps
 from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import features_of, schema_of
+from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.manifest import AddedSource, Manifest, Shard
 from cocoshard.dataset.opening import Dataset, StoredProblem
 from cocoshard.dataset.row_index import SCHEMA, Indexing, decode_index
-from cocoshard.dataset.sources import in_folder, merged_origin, own_tables
+from cocoshard.dataset.sources import in_folder, merged_origin, own_tables, source_views
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
-from cocoshard.join.source import no_rows_error
+from cocoshard.join.dataset_source import DatasetListing
+from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import has_column
 from cocoshard.pipeline.building import require_apart, require_outside
+from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
 from cocoshard.pipeline.new_ids import IdCounter
 from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.placing import Arrival, Placer
 from cocoshard.pipeline.planning import Runner, gather_shards
-from cocoshard.pipeline.prepare import prepare
+from cocoshard.pipeline.prepare import arrange, curated, renamed_before
 from cocoshard.pipeline.rebuilds import mention_forgotten_options, require_only_copies_stay
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
 from cocoshard.pipeline.source_names import UNNAMED, is_usable, require_usable
+from cocoshard.pipeline.sources import read_any
 from cocoshard.pipeline.updating import BuildOutcome, Contents, Update, leak_notes
-from cocoshard.schema.labels import mention_look_alikes
+from cocoshard.schema.labels import extend_labels, mention_look_alikes
 from cocoshard.schema.merged import merged_schema
 from cocoshard.schema.widening import InexactError
 
@@ -61,11 +66,7 @@ def _held_by(dataset: Dataset | None) -> _Held:
         raise subclass.refusal(
             dataset.store.url, "which new rows would not go through. Add to another dataset."
         )
-    if len(index) != sum(manifest.rows().values()):
-        raise DatasetError(
-            f"{dataset.store.url} has lost its row index and some of its shards, so nothing was "
-            "changed. `cocoshard verify` names them, and `cocoshard restore` goes back."
-        )
+    require_all_rows(dataset)
     problems = []
     with suppress(DatasetError, MissingFileError):  # No row depends on them.
         problems = dataset.problems()
@@ -90,17 +91,20 @@ class Addition:
         self, update: Update, sources: Mapping[str, Callable[[], Listing]], to_split: str | None
     ) -> None:
         self._update, self._to_split, self._held = update, to_split, _held_by(update.old)
-        self._given = list(sources)
+        listings = dict(_by_source(sources))
+        self._given = list(listings)
         self._sources, self._tables = dict(self._held.sources), dict(self._held.tables)
         self._class_names = tuple(update.old.manifest.class_names if update.old else ())
         self._problems: list[Problem] = []
         self._listings: dict[str, Listing] = {}
-        for name, list_files in sources.items():
-            require_usable(name, [*self._sources, *sources])
-            listing, known = list_files(), self._sources.get(name)
+        # Every class that an option may name.
+        self._known = dict.fromkeys([*self._class_names, *renamed_before(update.old)])
+        for name, listing in listings.items():
+            require_usable(name, [*self._sources, *listings])
+            known = self._sources.get(name)
             require_apart(listing, update.transaction.store, [])
             update.notes += (f"{name}: {note}" for note in listing.notes)
-            if known:
+            if known and not isinstance(listing, DatasetListing):
                 mention_forgotten_options(known.origin, listing, self._note(name), "add")
             if not known or known.fingerprint != source_fingerprint(listing):
                 self._listings[name] = listing
@@ -121,7 +125,8 @@ class Addition:
         ):
             return self._leave(previous)
         with update.runner(list(self._listings.values())) as runner:
-            arrivals = [self._arrive(name, listing) for name, listing in self._listings.items()]
+            read = {name: self._read(name, listing) for name, listing in self._listings.items()}
+            arrivals = [self._arrive(name, source) for name, source in read.items()]
             groups = update.old.groups() if update.old else {}
             placer = Placer(self._held.index, update.splitting, groups, update.notes.append)
             placer.place(arrivals, self._report)
@@ -146,18 +151,23 @@ class Addition:
     def _source_notes(self) -> list[str]:
         return [f"{n}: {note}" for n in self._given for note in self._sources[n].origin.notes]
 
-    def _arrive(self, name: str, listing: Listing) -> Arrival:
-        """Read one source. It keeps its rank among the others if it had one."""
-        column, known = self._update.splitting.column, self._sources.get(name)
-        if known:
+    def _read(self, name: str, listing: Listing) -> Source:
+        if known := self._sources.get(name):
             listing.known_splits = {file.path: file.split for file in known.origin.files}
-        prepared = prepare(listing, class_names=self._class_names)
-        source, notes = prepared.source, []
+        source = read_any(listing)
+        self._known |= dict.fromkeys(source.class_names)
+        return source
+
+    def _arrive(self, name: str, source: Source) -> Arrival:
+        """A source keeps its rank among the others if it had one."""
+        column, listing, notes = self._update.splitting.column, self._listings[name], []
+        source, curators = curated(source, self._known)
         by_column = column is not None and has_column(source, column)
-        if by_column:
-            splitting = SplitOptions(column=column)
-            prepared = prepare(listing, splitting, None, lambda _: source, self._class_names)
-        elif column is not None:
+        prepared = arrange(source, curators, SplitOptions(column=column if by_column else None))
+        prepared = replace(
+            prepared, class_names=extend_labels(self._class_names, source.class_names)
+        )
+        if column is not None and not by_column:
             notes.append(f"It has no column {shown(column)}, which gives the dataset its splits.")
         mention_look_alikes(self._class_names, source.class_names, notes.append)
         self._class_names = prepared.class_names
@@ -233,6 +243,11 @@ class Addition:
             update.transaction.discard()
             return self._leave(update.old.manifest)
         update.notes += [*self._source_notes(), *_type_notes(schemas)]
+        for name, listing in self._listings.items():
+            own = index.filter(pc.equal(index["source_name"], name))
+            update.notes += (
+                f"{name}: {note}" for note in shrinking_notes(listing.options.curation, own)
+            )
         return update.commit(
             f"add {listed(self._listings or self._given, 4)}",
             contents,
@@ -281,7 +296,8 @@ class Addition:
     ) -> None:
         name, source = arrival.name, arrival.prepared.source
         problems = [problem for problem, _ in stored if problem.source == name]
-        if sum(p.code == Code.UNREADABLE_IMAGE for p in problems) >= len(source.rows):
+        unreadable = sum(problem.code == Code.UNREADABLE_IMAGE for problem in problems)
+        if unreadable >= len(source.rows) and not source.dataset:
             raise no_rows_error(source.location, problems)
         if name in self._held.sources and not self._update.settings.allow_loss:
             known = [problem for problem, _ in self._held.problems if problem.source == name]
@@ -317,6 +333,19 @@ class Addition:
             == essence(held.shards, old.manifest.sources, held.problems)
             and dumps(contents.tables) == dumps(held.tables)
         )
+
+
+def _by_source(sources: Mapping[str, Callable[[], Listing]]) -> Iterator[tuple[str, Listing]]:
+    """A dataset of several sources brings each under its own name."""
+    seen = set[str]()
+    for name, list_files in sources.items():
+        found = {name: (listing := list_files())}
+        if isinstance(listing, DatasetListing) and (views := source_views(listing.dataset)):
+            found = {n: replace(listing, dataset=v) for n, v in views.items() if v.manifest.shards}
+        if twice := seen & found.keys():
+            raise UsageError(f"Two of the sources are called {listed(twice)}. Add each alone.")
+        seen |= found.keys()
+        yield from found.items()
 
 
 def source_fingerprint(listing: Listing) -> str:

@@ -1,19 +1,21 @@
 """The one way from joined rows to Arrow: the shard writer, `check` and the builder all use it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.options import Exif
 from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text
+from cocoshard.curation.steps import curate, still_true
 from cocoshard.join.rows import FileRows, Rows
+from cocoshard.pipeline.carrying import carried, read_rows
+from cocoshard.pipeline.conversion import Conversion
 from cocoshard.schema import captions, objects, panoptic
 from cocoshard.schema.arrays import Indices, image_array, indices
 from cocoshard.schema.columns import Kind, RowSchema, SourceFile
@@ -29,17 +31,6 @@ _JSON_GROWTH = 5
 _ROW_OVERHEAD = 2000
 
 
-@dataclass(frozen=True)
-class Conversion:
-    """All that decides a split's columns, beside the rows themselves."""
-
-    schema: RowSchema
-    class_names: tuple[str, ...]
-    exif: Exif
-    # The split of the source that rows are from unless their `extra` names another.
-    home_split: str
-
-
 def to_batches(
     rows: Rows, conversion: Conversion, report: Report, advance: Advance = ignore
 ) -> Iterator[pa.RecordBatch]:
@@ -50,8 +41,48 @@ def placed_batches(
     rows: Rows, conversion: Conversion, report: Report, advance: Advance = ignore
 ) -> Iterator[tuple[Indices, pa.RecordBatch]]:
     """Each batch with its positions in `rows`. A file that is not an image is reported instead."""
-    contents = rows.read_files()
-    weights = rows.image_bytes() + _JSON_GROWTH * rows.annotation_bytes + _ROW_OVERHEAD
+    if not conversion.curators:
+        yield from _converted(rows, conversion, report, advance)
+        return
+    problems: list[Problem] = []
+    homes = rows.homes()
+    for positions, batch in uncurated_batches(rows, conversion, problems.append, advance):
+        own = [homes[position] for position in positions.tolist()]
+        curated = curate(batch, own, conversion.curators, conversion.class_names, problems.append)
+        if rows.dataset:
+            part = rows.dataset.take(positions)
+            curated = carried(batch, curated, part, own, conversion)
+        for problem in still_true(problems, curated):
+            report(problem)
+        problems.clear()
+        yield positions, curated
+    for problem in problems:
+        report(problem)
+
+
+def uncurated_batches(
+    rows: Rows,
+    conversion: Conversion,
+    report: Report,
+    advance: Advance = ignore,
+    with_images: bool = True,
+) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+    """With the source's own classes. Without images, a joined row is one pixel in size."""
+    if rows.dataset:
+        schema = conversion.schema.arrow_schema()
+        return read_rows(rows.dataset, rows.image_bytes(), schema, with_images, advance)
+    names = conversion.curators[0].class_names if conversion.curators else conversion.class_names
+    own = replace(conversion, class_names=names)
+    return _converted(rows, own, report, advance, with_images)
+
+
+def _converted(
+    rows: Rows, conversion: Conversion, report: Report, advance: Advance, with_images: bool = True
+) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+    contents = rows.read_files() if with_images else None
+    weights = (
+        with_images * rows.image_bytes() + _JSON_GROWTH * rows.annotation_bytes + _ROW_OVERHEAD
+    )
     cuts = np.flatnonzero(np.diff(np.cumsum(weights) // _BATCH_BYTES)) + 1
     for positions in np.split(np.arange(len(rows)), cuts):
         with gc_paused():
@@ -93,8 +124,8 @@ def _to_batch(
         columns |= panoptic.to_columns(
             schema.segments, parts[Kind.PANOPTIC], images, masks, labels, report
         )
-    for field in schema.image_extras:
-        columns[field.name] = pa.array([image.cell.get(field.name) for image in images], field.type)
+    for key in schema.image_extras:
+        columns[key.name] = pa.array([image.cell.get(key.name) for image in images], key.type)
     extras = [image.extra.encode() for image in images]
     columns["extra"] = pa.array(extras, pa.string())
     arrow_schema = schema.arrow_schema()
@@ -102,8 +133,10 @@ def _to_batch(
 
 
 def _read_images(
-    rows: Rows, contents: Iterator[bytes], report: Report
+    rows: Rows, contents: Iterator[bytes] | None, report: Report
 ) -> tuple[list[int], list[tuple[bytes, Header]], list[tuple[bytes, str] | None]]:
+    if contents is None:
+        return list(range(len(rows))), [(b"", Header(1, 1))] * len(rows), [None] * len(rows)
     kept, image_files = [], []
     masks: list[tuple[bytes, str] | None] = []
     for row, mask_entry in enumerate(rows.masks):

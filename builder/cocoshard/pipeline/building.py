@@ -3,8 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
@@ -14,15 +17,25 @@ from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
-from cocoshard.dataset.manifest import checksum, class_counts, encode_manifest
+from cocoshard.dataset.manifest import (
+    Manifest,
+    NextIds,
+    Origin,
+    StoredSourceOptions,
+    checksum,
+    class_counts,
+    encode_manifest,
+)
 from cocoshard.dataset.opening import Dataset, StoredProblem
 from cocoshard.dataset.row_index import decode_index
 from cocoshard.files.cache import is_known_as_same, remember_as_same
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
-from cocoshard.join.source import Source, no_rows_error, read_source
+from cocoshard.join.dataset_source import DatasetListing
+from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import missing_classes
-from cocoshard.pipeline.origin import origin_of
+from cocoshard.pipeline.curating import shrinking_notes
+from cocoshard.pipeline.origin import curated_origin, origin_of
 from cocoshard.pipeline.planning import (
     Byproducts,
     Runner,
@@ -35,6 +48,7 @@ from cocoshard.pipeline.rebuilds import (
     mention_lost_files,
     require_no_loss,
 )
+from cocoshard.pipeline.sources import read_any
 from cocoshard.pipeline.updating import (
     BuildOutcome,
     BuildSettings,
@@ -52,10 +66,9 @@ def run_build(
     output: PathLike,
     storage_options: StorageOptions,
     settings: BuildSettings,
-    read: ReadSource = read_source,
+    read: ReadSource = read_any,
 ) -> BuildOutcome:
     def work(update: Update) -> BuildOutcome:
-        require_one_source(update.old)
         return _Build(update, list_files()).run(read)
 
     return run_update(output, storage_options, settings, work)
@@ -64,10 +77,16 @@ def run_build(
 class _Build:
     def __init__(self, update: Update, listing: Listing) -> None:
         self.update, self.listing, self.old = update, listing, update.old
+        self.dataset = dataset = listing.dataset if isinstance(listing, DatasetListing) else None
+        self.is_in_place = bool(dataset and _is_same_place(dataset.store, update.transaction.store))
+        if not self.is_in_place:
+            _require_nothing_added(update.old, is_copy=bool(dataset))
+        if dataset:
+            update.take_after(dataset)
         require_apart(listing, update.transaction.store, [])
         update.notes[:0] = listing.notes
-        if self.old:
-            mention_forgotten_options(self.old.manifest.origin, listing, update.notes.append)
+        if self.old and not self.is_in_place:
+            mention_forgotten_options(_own_options(self.old, dataset), listing, update.notes.append)
         self.fingerprint = digest(
             [VERSION, listing.fingerprint(), update.max_shard_size, repr(update.splitting)]
         )
@@ -79,6 +98,7 @@ class _Build:
             previous
             and byproducts
             and not (update.settings.rewriter or previous.origin.subclass)
+            and not self.is_in_place
             and previous.formats == update.formats
             and (
                 previous.fingerprint == self.fingerprint
@@ -142,7 +162,11 @@ class _Build:
             self._require_no_loss(index, problems)
         if byproducts:
             mention_lost_files(byproducts.index, index, update.notes.append)
-        origin = origin_of(prepared, self.listing, [*prepared.notes, *leak_notes(index)])
+        origin = origin_of(
+            prepared,
+            self.listing,
+            [*prepared.notes, *shrinking_notes(source.options.curation, index), *leak_notes(index)],
+        )
         contents = Contents(
             features,
             rewriter.origin(origin) if rewriter else origin,
@@ -154,13 +178,57 @@ class _Build:
             prepared.groups,
         )
         require_unchanged(source.inputs)
-        return update.commit(
-            "build", contents, gathered.written, problems, fingerprint=self.fingerprint
+        more: dict[str, Any] = {"fingerprint": self.fingerprint}
+        if self.dataset and self.dataset.manifest.sources:
+            contents, more = self._with_sources(contents, self.dataset.manifest)
+        return update.commit("build", contents, gathered.written, problems, **more)
+
+    def _with_sources(self, contents: Contents, old: Manifest) -> tuple[Contents, dict[str, Any]]:
+        """A copy of a dataset of several sources takes an `add` as that does."""
+        names, start, shards = contents.index.select(["source_name", "covered"]), 0, []
+        for shard in contents.shards:
+            part, start = names.slice(start, shard.rows), start + shard.rows
+            covered = part["covered"].combine_chunks().flatten().to_pylist()
+            # No source has these keys, so one that is added again replaces all of its rows.
+            keys = dict.fromkeys(sorted({*part["source_name"].to_pylist(), *covered}), shard.digest)
+            shards.append(msgspec.structs.replace(shard, source_keys=keys))
+        sources = tuple(
+            msgspec.structs.replace(source, origin=curated_origin(source.origin, self.listing))
+            for source in old.sources
         )
+        more = {
+            "fingerprint": old.fingerprint if self.is_in_place else self.fingerprint,
+            "sources": sources,
+            "next_ids": NextIds.after(
+                [old.next_ids, self.old.manifest.next_ids if self.old else None]
+            ),
+            "text_columns": old.text_columns,
+        }
+        # They are found again when their source is.
+        problems = [(problem, None) for problem, _ in contents.problems if problem.source]
+        return replace(contents, shards=tuple(shards), problems=problems), more
 
 
-def require_one_source(old: Dataset | None) -> None:
-    if old and old.manifest.sources:
+def _is_same_place(first: Store, second: Store) -> bool:
+    # A draft stands for a repo.
+    repos = [getattr(store, "repo", None) for store in (first, second)]
+    if all(repos):
+        return len({repo.address.repo_id for repo in repos if repo}) == 1
+    return _real(first.url, second).rstrip("/") == _real(second.url, second).rstrip("/")
+
+
+def _own_options(old: Dataset, source: Dataset | None) -> Origin:
+    """Those that the last build was given, and not those that its source had been through."""
+    origin = old.manifest.origin
+    if source is None:
+        return origin
+    curation = origin.curation[len(source.manifest.origin.curation) :]
+    return msgspec.structs.replace(origin, options=StoredSourceOptions(), curation=curation)
+
+
+def _require_nothing_added(old: Dataset | None, is_copy: bool) -> None:
+    """A copy of a dataset has a fingerprint until a source is added, and may be made anew."""
+    if old and old.manifest.sources and not (is_copy and old.manifest.fingerprint):
         names = listed((source.name for source in old.manifest.sources), 4)
         raise DatasetError(
             f"{old.store.url} was made with `cocoshard add`, and a build would replace all of its "
@@ -173,8 +241,10 @@ def _real(url: str, store: Store) -> str:
     return os.path.realpath(url) if isinstance(store, LocalStore) and "://" not in url else url
 
 
-def require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str]) -> None:
-    written = [_real(store.locate(folder), store) for folder in ("", paths.DATA, *arrow_splits)]
+def require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str] | None) -> None:
+    """None is for an export, which has no folders of its own."""
+    folders = [""] if arrow_splits is None else ["", paths.DATA, *arrow_splits]
+    written = [_real(store.locate(folder), store) for folder in folders]
     if listing.root_url and _real(listing.root_url, store) in written:
         raise _in_the_source(store, "the source folder")
 
@@ -193,6 +263,6 @@ def require_outside(listing: Listing, store: Store, source: Source) -> None:
 
 def _in_the_source(store: Store, where: str) -> UsageError:
     return UsageError(
-        f"Building into {store.url} would write in {where}, and cocoshard never does. Choose "
+        f"The output {store.url} would write in {where}, and cocoshard never does. Choose "
         "another output, such as a new folder inside or beside the source."
     )

@@ -14,12 +14,14 @@ from cocoshard.base.progress import progress
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import IMAGE_COLUMNS
-from cocoshard.dataset.row_index import copies_across_splits
+from cocoshard.dataset.row_index import NAMING, copies_across_splits
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.pipeline.shard_task import Counts
 
 
-def check_rows(prepared: Prepared, decode: bool) -> tuple[dict[str, Counts], list[Problem]]:
+def check_rows(
+    prepared: Prepared, decode: bool
+) -> tuple[dict[str, Counts], list[Problem], pa.Table]:
     problems: list[Problem] = []
     counts: dict[str, Counts] = defaultdict(Counts)
     indexes, decoded = [], list[_Decoded]()
@@ -34,9 +36,13 @@ def check_rows(prepared: Prepared, decode: bool) -> tuple[dict[str, Counts], lis
     index = pa.concat_tables(indexes)
     files = {file.split: file.path for file in reversed(prepared.source.files)}
     for code, row, message in _image_faults(index, decoded):
-        split, image_id = row["source_split"], row["image_id"]
-        problems.append(Problem(code, files[split], image_id, message, split, image_id))
-    return dict(counts), problems
+        split, source = row["source_split"], row["source_name"]
+        image_id, file = (
+            row["source_image_id"] or row["image_id"],
+            row["path"] if source else files[split],
+        )
+        problems.append(Problem(code, file, image_id, message, split, image_id, source))
+    return dict(counts), problems, index
 
 
 class _Decoded(NamedTuple):
@@ -72,7 +78,7 @@ def _image_faults(
         return
     from cocoshard.pipeline.look_alikes import look_alikes
 
-    rows = index.select(["split", "source_split", "image_id", "path"]).to_pylist()
+    rows = index.select(NAMING).to_pylist()
     for row, (_, errors) in zip(rows, decoded, strict=True):
         yield from ((Code.UNDECODABLE_IMAGE, row, error) for error in errors)
     whole = (n for n, (thumbnail, _) in enumerate(decoded) if thumbnail is not None)

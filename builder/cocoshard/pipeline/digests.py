@@ -10,18 +10,22 @@ from cocoshard.base.values import digest, dumps
 from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import features_of
 from cocoshard.join.rows import Rows
-from cocoshard.pipeline.batches import Conversion
+from cocoshard.pipeline.conversion import Conversion
 
 
 def shard_key(rows: Rows, conversion: Conversion) -> str:
     """A digest of everything that goes into a shard, made without reading an image."""
     schema = conversion.schema
-    settings = [
+    settings: list[object] = [
         VERSION,
         conversion.exif,
         conversion.home_split,
         schema.objects.masks,
     ]
+    if conversion.curators:
+        settings.append(repr(conversion.curators))
+    if rows.dataset:
+        settings += [rows.dataset.stored.identity(), rows.dataset.only_source, conversion.split]
     values = ValueDigest(
         digest([*settings, features_of(schema.arrow_schema(), conversion.class_names)])
     )

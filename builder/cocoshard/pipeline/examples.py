@@ -17,15 +17,17 @@ from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.dataset.manifest import Manifest, Origin
 from cocoshard.dataset.selection import Selection
-from cocoshard.files.listing import Listing, list_source
+from cocoshard.files.listing import Listing
 from cocoshard.files.tree import are_local
 from cocoshard.join.rows import Rows
-from cocoshard.join.source import Source, read_source
-from cocoshard.pipeline.batches import Conversion, to_batches
+from cocoshard.join.source import Source
+from cocoshard.pipeline.batches import to_batches
 from cocoshard.pipeline.building import run_build
+from cocoshard.pipeline.conversion import Conversion
 from cocoshard.pipeline.digests import shard_key
 from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.prepare import Prepared, prepare
+from cocoshard.pipeline.sources import open_source, read_any
 from cocoshard.pipeline.updating import BuildSettings
 from cocoshard.storage.locations import protocol_of
 
@@ -71,16 +73,16 @@ class LiveSource:
         return {**self.__dict__, "_parsed": None, "_planned": None}
 
     def _list(self) -> Listing:
-        return list_source(self._location, self._options, self._storage)
+        return open_source(self._location, self._options, self._storage)
 
     def _read(self, listing: Listing) -> Source:
         fingerprint = digest([VERSION, listing.fingerprint(), repr(self._splitting), self._strict])
         self._notes, known = listing.notes, listing.known_splits
         files = self._parsed.files if self._parsed else ()
         if any(known.get(file.path, file.split) != file.split for file in files):
-            return read_source(listing)  # The output has settled a split that was in doubt.
+            return read_any(listing)  # The output has settled a split that was in doubt.
         if self._parsed is None or fingerprint != self._fingerprint:
-            self._parsed, self._planned = read_source(listing), None
+            self._parsed, self._planned = read_any(listing), None
             self._fingerprint = fingerprint
         return self._parsed
 
@@ -115,7 +117,7 @@ class LiveSource:
         return self._planned or self.refresh()
 
     def is_local(self) -> bool:
-        return are_local(self.prepared.source.rows.image_files)
+        return are_local(self.prepared.source.rows.source_files())
 
     def rows_per_batch(self) -> int:
         """The parent's writer counts rows and not bytes."""

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 
+import msgspec
+
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import CocoFile, Origin, StoredSourceOptions, converted
 from cocoshard.files.listing import Listing
+from cocoshard.formats.sidecars.kept import source_format
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.pipeline.source_names import default_name
 
@@ -15,6 +18,9 @@ _LONGEST_FACT = 500
 
 def origin_of(prepared: Prepared, listing: Listing, notes: Iterable[str]) -> Origin:
     source = prepared.source
+    if source.dataset:
+        origin = source.dataset.manifest.origin
+        return msgspec.structs.replace(curated_origin(origin, listing), notes=tuple(notes))
     tables = list(source.tables.values())
     return Origin(
         files=tuple(
@@ -32,6 +38,8 @@ def origin_of(prepared: Prepared, listing: Listing, notes: Iterable[str]) -> Ori
         licenses=tuple(dict.fromkeys(pair for t in tables for pair in _licenses(t)))[:_MOST_FACTS],
         inputs=prepared.inputs(),
         notes=tuple(notes),
+        format=source_format(source.tables),
+        curation=listing.options.curation,
         name=default_name(listing.location),
         blank_columns=tuple(
             name
@@ -39,6 +47,15 @@ def origin_of(prepared: Prepared, listing: Listing, notes: Iterable[str]) -> Ori
             if column.null_count == len(column)
         ),
     )
+
+
+def curated_origin(origin: Origin, listing: Listing) -> Origin:
+    """For the origin of rows that come from a dataset."""
+    steps = listing.options.curation
+    # Done again, a curation changes nothing, unless it renames what it has renamed.
+    renames = dict(pair for step in steps for pair in step.rename)
+    is_idle = steps == origin.curation[-1:] and renames.keys().isdisjoint(renames.values())
+    return origin if is_idle else msgspec.structs.replace(origin, curation=origin.curation + steps)
 
 
 def _text(value: object) -> str:

@@ -63,17 +63,38 @@ def plan_shards(
     old_shards = previous.shards if previous and previous.max_shard_size == max_shard_size else ()
     weights, limit = row_weights(rows), shard_limit(max_shard_size, prepared.class_names)
     common = (prepared.features(), prepared.indexing(), formats, transaction.generation)
-    plans = []
+    plans, dataset = [], prepared.source.dataset
     for split, positions in prepared.splits.items():
         conversion = prepared.conversion(split)
         old = {shard.label: shard for shard in old_shards if shard.split == split}
         ids = [rows.ids[position] for position in positions.tolist()]
-        for label, start, end in cut_split(ids, weights[positions], list(old.values()), limit):
+        cuts = _cut_as_before(prepared, split, max_shard_size)
+        if not cuts:
+            # The ids of several sources' rows are in no order.
+            are_sorted = not (dataset and dataset.manifest.sources) and not (
+                previous and previous.sources
+            )
+            cuts = cut_split(ids, weights[positions], list(old.values()) * are_sorted, limit)
+        for label, start, end in cuts:
             part = rows.take(positions[start:end])
             key = shard_key(part, conversion)
             plan = ShardPlan(split, label, ids[start], key, JoinedRows(part, conversion), *common)
             plans.append(in_place_of(plan, old.get(label), transaction))
     return [illustrating(plans[0], prepared.source.tables), *plans[1:]]
+
+
+def _cut_as_before(prepared: Prepared, split: str, max_shard_size: int) -> list["Cut"]:
+    """A source that is a dataset keeps its shards, unless it is divided or cut anew."""
+    dataset, rows = prepared.source.dataset, prepared.source.rows.dataset
+    if not (dataset and rows) or dataset.manifest.max_shard_size != max_shard_size:
+        return []
+    own = rows.take(prepared.splits[split])
+    numbers = own.stored.file_numbers
+    if set(own.splits) != {split} or (np.diff(numbers) < 0).any():
+        return []
+    labels = {file: s.label for s in dataset.manifest.shards for file in s.files.values()}
+    bounds = pairwise(np.searchsorted(numbers, np.arange(len(own.stored.files) + 1)).tolist())
+    return [Cut(labels[file], *pair) for file, pair in zip(own.stored.files, bounds, strict=True)]
 
 
 def row_weights(rows: Rows) -> Indices:

@@ -1,16 +1,19 @@
 """From a listed source to planned rows: where build, check, preview and the builder all start."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from cocoshard.base.curation import Curation
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Problem, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
+from cocoshard.curation.classes import renamed_classes
+from cocoshard.curation.objects import Curator
 from cocoshard.curation.only_listed import keep_listed
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.manifest import Input, converted
@@ -18,15 +21,16 @@ from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import IndexedRows, Indexing, RowIndexer
 from cocoshard.files.listing import Listing
 from cocoshard.formats.sidecars.kept import source_format
-from cocoshard.join.source import Source, no_rows_error, read_source
+from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import Settled, assign_splits
-from cocoshard.pipeline.batches import Conversion, to_batches
+from cocoshard.pipeline.batches import to_batches
+from cocoshard.pipeline.conversion import Conversion
+from cocoshard.pipeline.curating import curate_source
+from cocoshard.pipeline.sources import read_any
 from cocoshard.schema.arrays import Indices
 from cocoshard.schema.extra import home_split
 from cocoshard.schema.labels import extend_labels
 
-# Steps that need no image, in the order in which they apply.
-CURATION: tuple[Callable[[Source], Source], ...] = (keep_listed,)
 _MOST_FOLDERS = 10
 
 ReadSource = Callable[[Listing], Source]
@@ -44,14 +48,23 @@ class Prepared:
     groups: dict[str, str]
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
+    curators: tuple[Curator, ...]
 
     def features(self) -> Record:
         return features_of(self.source.schema.arrow_schema(), self.class_names)
 
     def conversion(self, split: str) -> Conversion:
         source = self.source
-        home = home_split(split, source.splits)
-        return Conversion(source.schema, self.class_names, source.options.exif, home)
+        own = self.indexing().source_splits if source.dataset else {}
+        return Conversion(
+            source.schema,
+            self.class_names,
+            source.options.exif,
+            home_split(split, source.splits),
+            self.curators,
+            split,
+            {name: home_split(split, splits) for name, splits in own.items()},
+        )
 
     def batches(
         self, split: str, positions: Indices, report: Report, advance: Advance = ignore
@@ -60,6 +73,8 @@ class Prepared:
 
     def indexing(self) -> Indexing:
         source = self.source
+        if source.dataset:
+            return Indexing.of(self.class_names, source.dataset.manifest.origins)
         key = source.table_columns[source.table_key] if source.table_key else None
         return Indexing(self.class_names, {None: source.splits}, frozenset([key] if key else ()))
 
@@ -89,27 +104,58 @@ def prepare(
     listing: Listing,
     splitting: SplitOptions = SplitOptions(),
     previous: Dataset | None = None,
-    read: ReadSource = read_source,
-    class_names: Sequence[str] = (),
+    read: ReadSource = read_any,
 ) -> Prepared:
     """Read, join, curate and split. What `previous` has settled, such as class indices, stays."""
     if previous:
         listing.known_splits = {file.path: file.split for file in previous.manifest.origin.files}
     source = read(listing)
-    for step in CURATION:
-        source = step(source)
+    return arrange(*curated(source, renamed_before(source.dataset)), splitting, previous)
+
+
+def curated(
+    source: Source, known: Collection[str] | None, replayed_as: str | None = None
+) -> tuple[Source, tuple[Curator, ...]]:
+    if not len((source := keep_listed(source)).rows):
+        raise no_rows_error(source.location, source.problems)
+    return curate_source(source, known, replayed_as)
+
+
+def renamed_before(dataset: Dataset | None) -> list[str]:
+    """Classes that are gone because they were renamed, so that a command can be run again."""
+    origins = dataset.manifest.origins.values() if dataset else ()
+    return [old for origin in origins for step in origin.curation for old, _ in step.rename]
+
+
+def arrange(
+    source: Source,
+    curators: tuple[Curator, ...],
+    splitting: SplitOptions = SplitOptions(),
+    previous: Dataset | None = None,
+) -> Prepared:
+    """Give the curated rows their splits, and the classes their indices."""
     problems, notes = list(source.problems), list(source.notes)
-    if not len(source.rows):
-        raise no_rows_error(source.location, problems)
+    dataset = source.dataset
+    if dataset and converted(dataset.manifest.splitting, SplitOptions) == splitting:
+        splitting = SplitOptions()  # It is divided so already.
     settled = _settled(previous, splitting)
     splits, groups = assign_splits(source, splitting, settled, problems.append, notes.append)
-    names = extend_labels(
-        previous.manifest.class_names if previous else class_names, source.class_names
-    )
+    groups = dataset.groups() if dataset and not splitting else groups
+    names = _label_map(source, previous.manifest.class_names if previous else ())
+    return Prepared(source, names, splits, groups, tuple(problems), tuple(notes), curators)
+
+
+def _label_map(source: Source, existing: Sequence[str]) -> tuple[str, ...]:
+    for curation in source.options.curation:
+        if curation.classes:
+            return source.class_names
+        # Not a name that the source has again, as after two classes have changed places.
+        renames = tuple(pair for pair in curation.rename if pair[0] not in source.class_names)
+        existing = renamed_classes(existing, Curation(renames))
+    names = extend_labels(existing, source.class_names)
+    # A model that was trained on a YOLO source knows its numbers.
     is_shifted = names[: len(source.class_names)] != source.class_names
-    if previous and is_shifted and source_format(source.tables) == "yolo":
-        names = source.class_names  # A model that was trained on the source knows its numbers.
-    return Prepared(source, names, splits, groups, tuple(problems), tuple(notes))
+    return source.class_names if is_shifted and source_format(source.tables) == "yolo" else names
 
 
 def _settled(previous: Dataset | None, splitting: SplitOptions) -> Settled:

@@ -45,9 +45,13 @@ def chosen_splitting(given: SplitOptions, previous: Manifest | None, note: Note)
 def mention_forgotten_options(
     origin: Origin, listing: Listing, note: Note, run: str = "build"
 ) -> None:
-    now = converted(listing.resolved_options(), StoredSourceOptions).flags()
-    before = origin.options.flags()
-    if forgotten := [text for name in before if name not in now for text in before[name]]:
+    options = listing.resolved_options()
+    now = dict(converted(options, StoredSourceOptions).flags())
+    now.update(pair for curation in options.curation for pair in curation.flags())
+    # Classes that one option renamed say nothing of another's.
+    renames = {text for step in options.curation for name, text in step.flags() if name == "rename"}
+    before = ((name, text) for name, text in origin.flags() if text not in renames)
+    if forgotten := [text for name, text in before if name not in now or name == "rename"]:
         note(
             f"The last {run} had {listed(forgotten)}, and this one does not. Source options "
             f"are not remembered: if that was not meant, {run} again with them."

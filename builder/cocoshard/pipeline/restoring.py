@@ -19,12 +19,7 @@ def restored_manifest(latest: Dataset, earlier: Dataset) -> tuple[Manifest, Chan
     now, then = latest.manifest, earlier.manifest
     changes = compare(latest.row_index, earlier.row_index, now.features, then.features)
     # An id that the undone versions gave out is not given again.
-    counters = [ids for ids in (then.next_ids, now.next_ids) if ids]
-    next_ids = (
-        NextIds(max(c.image for c in counters), max(c.object for c in counters))
-        if counters
-        else None
-    )
+    next_ids = NextIds.after([then.next_ids, now.next_ids])
     summary = f"restore {then.generation}: {changes.summary()}"
     return msgspec.structs.replace(
         then, keep=now.keep, next_ids=next_ids, summary=summary, restored=then.generation

@@ -21,7 +21,8 @@ from cocoshard.dataset.row_index import FileKeys, Indexing, RowIndexer, encode_i
 from cocoshard.dataset.shard_writer import batch_writer, measure
 from cocoshard.files.tree import Entry, are_local
 from cocoshard.join.rows import Rows
-from cocoshard.pipeline.batches import Conversion, placed_batches, to_batches
+from cocoshard.pipeline.batches import placed_batches, to_batches
+from cocoshard.pipeline.conversion import Conversion
 from cocoshard.pipeline.digests import ValueDigest
 from cocoshard.schema.arrays import Indices
 from cocoshard.schema.objects import counted_objects
@@ -70,7 +71,7 @@ class JoinedRows:
         return file_keys(self.rows.image_files)
 
     def source_files(self) -> list[Entry]:
-        return [entry for entry in (*self.rows.image_files, *self.rows.masks) if entry]
+        return self.rows.source_files()
 
     def is_local(self) -> bool:
         return are_local(self.source_files())

@@ -107,6 +107,12 @@ class Update:
         self.notes: list[str] = []
         self.splitting = chosen_splitting(settings.splitting, previous, self.notes.append)
 
+    def take_after(self, dataset: Dataset) -> None:
+        """A new copy of a dataset is cut and divided as that is, unless options say otherwise."""
+        if not self.old:
+            self.max_shard_size = self.settings.max_shard_size or dataset.manifest.max_shard_size
+            self.splitting = self.splitting or converted(dataset.manifest.splitting, SplitOptions)
+
     def runner(self, listings: Sequence[Listing]) -> AbstractContextManager[Runner]:
         store, settings = self.transaction.store, self.settings
         if settings.cluster is None:

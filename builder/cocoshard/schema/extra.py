@@ -8,12 +8,12 @@ record, by the file's role.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
 
-from cocoshard.base.values import Record, dumps, loads, same
+from cocoshard.base.values import Record, dumps, loads, same, without
 from cocoshard.schema import rle
 from cocoshard.schema.fields import NOTES
 from cocoshard.schema.image_header import Edits
@@ -33,6 +33,7 @@ class RowExtra(msgspec.Struct, omit_defaults=True, gc=False):
     metadata_key: str | None = None
     ids: Record | None = None
     covered: list[Record] | None = None
+    original: tuple[int, str] | None = None
 
     @classmethod
     def parse(cls, text: str | None) -> "RowExtra":
@@ -70,6 +71,23 @@ def encode_patches(patches: Patches, usual_roles: Sequence[str]) -> str | None:
 
 def parse_patches(text: str | None, usual_roles: Sequence[str] = ()) -> Patches:
     return or_usual(loads(text) if text else None, usual_roles)
+
+
+def edit_patches(patches: Patches, edit: Callable[[Record], Record]) -> Patches:
+    """After a change of the columns. `edit` takes and gives the source's values of one record."""
+    edited = {}
+    for role, patch in patches.items():
+        values = edit(patch["set"]) if "set" in patch else {}
+        edited[role] = without(patch, ["set"]) | ({"set": values} if values else {})
+    return edited
+
+
+def edit_object_extra(text: str | None, edit: Callable[[Record], Record], *gone: str) -> str | None:
+    """`gone` are a patch's own keys that no longer hold."""
+    if text is None:
+        return None
+    patches = edit_patches(parse_patches(text), edit)
+    return dumps({role: without(patch, gone) for role, patch in patches.items()}, sort_keys=True)
 
 
 def rle_size(cell: Record, height: int, width: int) -> list[int]:

@@ -122,7 +122,7 @@ def _plain_png(data: bytes) -> Header | None:
 
 def _ask_pillow(data: bytes) -> Header | None:
     try:
-        image = _open_any_size(data)
+        image = open_any_size(data)
         if image is None:
             return None
         # For a turned TIFF, Pillow's `size` is already the displayed one.
@@ -137,7 +137,7 @@ def _ask_pillow(data: bytes) -> Header | None:
         return Header(width, height)
 
 
-def _open_any_size(data: bytes) -> Any:
+def open_any_size(data: bytes) -> Any:
     """`Image.open` without its cap on pixels, which only a process-wide setting lifts."""
     from PIL import Image
 

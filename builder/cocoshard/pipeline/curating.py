@@ -1,0 +1,213 @@
+"""Curating a source before it is split: its classes, its tables, and which of its rows stay.
+
+Objects are edited and images shrunk only as each shard is written.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.curation import Curation
+from cocoshard.base.errors import SourceError
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
+from cocoshard.base.progress import progress
+from cocoshard.base.text import counted, listed
+from cocoshard.base.values import id_text
+from cocoshard.curation.classes import curate_tables, new_name, renamed_classes, require_known
+from cocoshard.curation.conditions import RowFilter, has_objects
+from cocoshard.curation.objects import Curator
+from cocoshard.curation.shrinking import unscaled_members
+from cocoshard.curation.steps import curate, still_true
+from cocoshard.dataset.features import features_of
+from cocoshard.join.source import Source
+from cocoshard.pipeline.batches import uncurated_batches
+from cocoshard.pipeline.conversion import Conversion
+from cocoshard.schema.arrays import Indices
+from cocoshard.schema.columns import BY_RECORD
+from cocoshard.schema.labels import placeholder
+from cocoshard.schema.merged import with_source_name
+from cocoshard.schema.object_lists import Mask
+
+
+def curate_source(
+    source: Source, known: Collection[str] | None, replayed_as: str | None = None
+) -> tuple[Source, tuple[Curator, ...]]:
+    """`known` are further classes that may be named; with None, any may. A replay has a name."""
+    curators: list[Curator] = []
+    for curation in source.options.curation:
+        if known is not None:
+            require_known(curation, dict.fromkeys([*source.class_names, *known]), source.location)
+        is_grown = bool(source.dataset and source.dataset.manifest.sources)
+        homes = {
+            f.path: (f.path.partition("/")[0] if is_grown else None, f.split) for f in source.files
+        }
+        tables, merges = curate_tables(source.tables, homes, curation)
+        curators.append(Curator(curation, source.class_names, merges))
+        names = curation.classes or renamed_classes(source.class_names, curation)
+        source = replace(source, class_names=names, tables=tables)
+        source = _Survey(source, curators, known is None, replayed_as).run()
+    if source.dataset and not curators:
+        curators.append(Curator(Curation(), source.class_names, {}))
+    return source, tuple(curators)
+
+
+class _Survey:
+    """Converts the annotations once without their images, to count and to choose."""
+
+    def __init__(
+        self, source: Source, curators: Sequence[Curator], is_lenient: bool, name: str | None
+    ) -> None:
+        self._source, self._curators, self._name = source, tuple(curators), name
+        self._curation = curation = curators[-1].curation
+        self._features = features_of(source.schema.arrow_schema(), source.class_names)
+        self._filter = RowFilter(curation.where, self._features, source.table_columns, is_lenient)
+        self._counts: Counter[tuple[str, str]] = Counter()
+
+    def run(self) -> Source:
+        source, curation = self._source, self._curation
+        if not msgspec.structs.replace(curation, max_side=None):
+            return replace(source, notes=(*source.notes, *self._notes()))
+        stays, has_captions = (
+            np.ones(len(source.rows), np.bool_),
+            np.zeros(len(source.rows), np.bool_),
+        )
+        is_empty, objects = ~stays, np.zeros(len(source.rows), np.int64)
+        doubts = self._problems_by_row()
+        for positions, batch in self._batches():
+            stays[positions] = self._filter.passes(self._named(batch))
+            is_empty[positions] = ~has_objects(batch)
+            objects[positions] = np.diff(batch["objects"].field("id").offsets.to_numpy())
+            if "captions" in batch.schema.names:
+                has_captions[positions] = np.diff(batch["captions"].offsets.to_numpy()) > 0
+            for row, position in enumerate(positions.tolist() if doubts else ()):
+                if position in doubts:
+                    doubts[position] = list(still_true(doubts[position], batch.slice(row, 1)))
+        self._counts["where", "images"] = int((~stays).sum())
+        self._counts["where", "objects"] = int(objects[~stays].sum())
+        if curation.drop_empty:
+            # Beside objects, captions do not count, or no image of COCO's would ever be empty.
+            is_empty = is_empty if self._curators[0].class_names else ~has_captions
+            self._counts["drop_empty", "images"] = int((stays & is_empty).sum())
+            stays &= ~is_empty
+        self._require_some(stays, bool(objects[stays].any() or not is_empty[stays].all()))
+        kept = [p for row, own in doubts.items() if stays[row] for p in own]
+        gone = set(chain.from_iterable(self._problems_by_row().values())) - set(kept)
+        return replace(
+            source,
+            rows=source.rows.take(np.flatnonzero(stays)),
+            problems=tuple(p for p in source.problems if p not in gone and not self._is_mended(p)),
+            notes=(*source.notes, *self._notes()),
+        )
+
+    def _batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+        source, curators = self._source, self._curators
+        *earlier, curator = curators
+        needs_sizes = not {"width", "height"}.isdisjoint(self._filter.columns) or (
+            self._curation.min_box
+            and any(
+                file.box_format.endswith("n") or file.box_format == BY_RECORD
+                for file in source.files
+            )
+        )
+        # A dataset has its sizes in columns.
+        with_images = any(c.curation.max_side for c in earlier) or bool(
+            needs_sizes and not source.dataset
+        )
+        conversion = Conversion(
+            source.schema, source.class_names, source.options.exif, "", curators
+        )
+        homes = source.rows.homes()
+        with progress("Curating", len(source.rows)) as advance:
+            found = uncurated_batches(source.rows, conversion, _ignore, advance, with_images)
+            for positions, batch in found:
+                own = [homes[position] for position in positions.tolist()]
+                if earlier:
+                    batch = curate(batch, own, earlier, curator.class_names, _ignore)
+                yield positions, curator.edit(batch, own, source.class_names, self._counts)
+
+    def _named(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A replayed condition may be on the column that the source's rows got later."""
+        return with_source_name(batch, self._name) if self._name else batch
+
+    def _problems_by_row(self) -> dict[int, list[Problem]]:
+        source, found = self._source, defaultdict(list)
+        if not (
+            problems := [
+                p for p in source.problems if p.image_id and p.code not in LEAVES_IMAGE_OUT
+            ]
+        ):
+            return {}
+        ids = list(map(id_text, source.rows.ids))
+        if source.dataset and source.dataset.manifest.sources:
+            index = source.dataset.row_index
+            pairs = zip(
+                index["image_id"].to_pylist(), index["source_image_id"].to_pylist(), strict=True
+            )
+            own = {dataset_id: own_id for dataset_id, own_id in pairs if own_id}
+            ids = [own.get(dataset_id, dataset_id) for dataset_id in ids]
+        rows = {
+            (*home, own_id): row
+            for row, (home, own_id) in enumerate(zip(source.rows.homes(), ids, strict=True))
+        }
+        for problem in problems:
+            if (row := rows.get((problem.source, problem.split, problem.image_id))) is not None:  # type: ignore[arg-type]
+                found[row].append(problem)
+        return dict(found)
+
+    def _is_mended(self, problem: Problem) -> bool:
+        """An undeclared class that is dropped is no problem."""
+        name = placeholder(problem.id or None)
+        return problem.code == Code.UNKNOWN_CATEGORY and new_name(name, self._curation) is None
+
+    def _require_some(self, stays: Mask, has_objects: bool) -> None:
+        dropped = self._counts["classes", "objects"] + self._counts["min_box", "objects"]
+        if self._name is None and (not stays.any() or (dropped and not has_objects)):
+            flags = " ".join(text for _, text in self._curation.flags())
+            raise SourceError(
+                f"No {'object' if stays.any() else 'image'} of {self._source.location} is "
+                "left after "
+                f"{flags}, so nothing was written. {' '.join(self._notes())} Loosen the options."
+            )
+
+    def _notes(self) -> Iterator[str]:
+        curation = self._curation
+        for option, verb in (
+            ("rename", "relabelled"),
+            ("classes", "removed"),
+            ("min_box", "removed"),
+        ):
+            if getattr(curation, option):
+                objects, images = (self._counts[option, noun] for noun in ("objects", "images"))
+                yield (
+                    f"--{option.replace('_', '-')} {verb} {counted(objects, 'object')} on "
+                    f"{counted(images, 'image')}."
+                )
+        if curation.where:
+            objects, images = (self._counts["where", noun] for noun in ("objects", "images"))
+            yield f"--where removed {counted(images, 'image')} with {counted(objects, 'object')}."
+        if curation.drop_empty:
+            yield f"--drop-empty removed {counted(self._counts['drop_empty', 'images'], 'image')}."
+        if curation.max_side and (members := unscaled_members(self._source.schema.arrow_schema())):
+            yield (
+                f"--max-side leaves {listed(members)} as they are. If they are coordinates, they "
+                "no longer fit."
+            )
+
+
+def shrinking_notes(curation: Sequence[Curation], index: pa.Table) -> Iterator[str]:
+    """Known only from the rows that were made."""
+    if any(step.max_side for step in curation):
+        counts = index["shrunk"].drop_null().to_numpy()
+        yield (
+            f"--max-side shrank {counted(len(counts), 'image')} with "
+            f"{counted(int(counts.sum()), 'object')}."
+        )
+
+
+def _ignore(_problem: Problem) -> None:
+    """They are reported when the rows are written."""
