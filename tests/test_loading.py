@@ -191,6 +191,13 @@ def test_only_the_files_that_are_used_count(tmp_path):
     assert (copies(cache), first.stat().st_mtime) == ([first], 0)
 
 
+def test_an_edited_label_file_counts(tmp_path):
+    write_files(tmp_path, {"images/a.jpg": picture(), "classes.txt": "cat\ndog\n"})
+    for label in (0, 1):
+        write_files(tmp_path, {"labels/a.txt": f"{label} 0.5 0.5 0.5 0.5\n"})
+        assert cocoshard.load_dataset(tmp_path)["train"][0]["objects"]["category"] == [label]
+
+
 @pytest.mark.parametrize("is_built", [False, True])
 def test_a_superseded_copy_goes_and_another_sources_stays(tmp_path, out, is_built):
     source, cache = write_source(tmp_path / "source"), tmp_path / "cache"

@@ -77,7 +77,7 @@ def test_the_card_lists_the_sources(tmp_path, out):
 
 def test_no_licence_is_invented(tmp_path, out):
     cocoshard.build(write_source(tmp_path / "source"), out)
-    assert "name no licence" in parts(out)[1]
+    assert "No source names a licence" in parts(out)[1]
 
 
 @pytest.mark.parametrize("form", ["parquet", "arrow"])

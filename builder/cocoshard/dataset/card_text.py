@@ -102,7 +102,7 @@ def body(manifest: Manifest, location: str, with_title: bool) -> str:
         sections += ["## Sources", _sources(manifest)]
     elif info := manifest.origin.info:
         facts = (f"- {escape(key)}: {_with_links(value)}" for key, value in info.items())
-        sections += ["## Source", "From the COCO file's `info`:", "\n".join(facts)]
+        sections += ["## Source", "What the source says of itself:", "\n".join(facts)]
     return "\n\n".join([*sections, "## Licences", _licences(manifest)])
 
 
@@ -146,7 +146,7 @@ def _title(manifest: Manifest, location: str) -> str:
     is_name = len(text) <= 60 and not re.search(r"\.$|^exported ", text, re.IGNORECASE)
     repo = "" if location == LOCAL_LOCATION else location.partition("/")[2]
     names = listed([source.name for source in manifest.sources] or [manifest.origin.name], 3)
-    return escape(text * is_name) or escape(repo or names) or "Images with COCO annotations"
+    return escape(text * is_name) or escape(repo or names) or "Annotated images"
 
 
 def _summary(manifest: Manifest) -> str:
@@ -167,7 +167,7 @@ def _summary(manifest: Manifest) -> str:
     if present := [kind for kind, has in kinds.items() if has]:
         *most, last = present
         text += f", annotated with {', '.join(most)}{' and ' * bool(most)}{last}"
-    text += ". Converted from COCO JSON by cocoshard"
+    text += ". Made with cocoshard"
     if (subclass := manifest.origin.subclass) and subclass.has_edits:
         text += f", and then changed by {_name(subclass.name)}: the meanings below are from before"
     return f"{text}."
@@ -191,7 +191,7 @@ def _loading(manifest: Manifest, location: str) -> str:
     elif "captions" in manifest.features:
         lines.append('print(row["captions"])')
     subclass = manifest.origin.subclass
-    export = f" `cocoshard export {location} DEST` writes the COCO files again."
+    export = f" `cocoshard export {location} DEST` writes the source's files again."
     return (
         "```python\n" + "\n".join(lines) + "\n```\n\n"
         "This needs only `datasets` 3.6 or later, with Pillow. Pass `streaming=True` to iterate "
@@ -261,7 +261,7 @@ def _sources(manifest: Manifest) -> str:
 def _licences(manifest: Manifest) -> str:
     origin = manifest.origin
     if not origin.licenses:
-        return "The COCO files name no licence."
+        return "No source names a licence."
     pairs = origin.licenses[:_MOST_ROWS]
     lines = ["- " + ": ".join(map(_with_links, filter(None, pair))) for pair in pairs]
     if more := len(origin.licenses) - len(pairs):
@@ -269,7 +269,7 @@ def _licences(manifest: Manifest) -> str:
     each = " An image's `license` is the id of its own in its source." * (
         "license" in origin.image_keys
     )
-    return f"The COCO files list these.{each}\n\n" + "\n".join(lines)
+    return f"The annotation files list these.{each}\n\n" + "\n".join(lines)
 
 
 def _columns(manifest: Manifest) -> Iterable[list[str]]:
