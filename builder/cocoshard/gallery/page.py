@@ -125,7 +125,7 @@ def _picture(contents: Contents, doubtful: dict[ImageKey, list[Problem]], shown:
         "classes": labels,
         "captions": [_text(caption) for caption in row.get("captions") or () if caption],
         "metadata": [
-            [_text(name), _text(value)]
+            [_text(name), _cell(value)]
             for name, value in row.items()
             if name not in ROW_COLUMNS and value is not None
         ],
@@ -171,6 +171,17 @@ def _rounded(value: Sequence[Any] | float | None) -> Any:
 def _text(value: Any) -> str:
     text = id_text(value)
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+
+def _cell(value: Any) -> str:
+    """A subclass of the builder can add what JSON cannot say."""
+    if not isinstance(value, str | int | float):
+        value = json.dumps(value, ensure_ascii=False, default=_not_json)
+    return _text(value)
+
+
+def _not_json(value: object) -> str:
+    return f"{len(value):,} bytes" if isinstance(value, bytes) else str(value)
 
 
 def _css(label: int) -> str:
