@@ -7,7 +7,13 @@ from typing import Any
 import datasets
 
 from cocoshard.base.errors import UsageError
-from cocoshard.base.options import PathLike, RowKeywords, StorageOptions, declared_options
+from cocoshard.base.options import (
+    CurationKeywords,
+    PathLike,
+    RowKeywords,
+    StorageOptions,
+    declared_options,
+)
 from cocoshard.builder import CocoBuilder, source_tables
 from cocoshard.dataset.opening import dataset_in, find_dataset
 from cocoshard.dataset.stock import Request, load_built, load_tables, prepared_splits
@@ -96,7 +102,10 @@ def load_dataset(
             dataset = dataset.at(int(revision))
     if name not in (None, "default"):
         raise UsageError(f"{path} has no config {name!r}. To choose a split, pass split=.")
-    if dataset:
+    is_curated = bool(options.keys() & declared_options(CurationKeywords).keys())
+    if dataset and is_curated and revision and not address:
+        path = f"{path}@{revision}"
+    if dataset and not is_curated:
         if options:
             raise UsageError(
                 f"{path} is a built dataset, which takes no {', '.join(sorted(options))}."

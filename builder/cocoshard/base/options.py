@@ -24,6 +24,8 @@ from typing import (
     get_type_hints,
 )
 
+import msgspec
+
 from cocoshard.base.curation import Curation, Renames, Where
 from cocoshard.base.errors import UsageError
 
@@ -213,6 +215,12 @@ class SourceOptions:
             ) from None
         curation = Curation.parse(keywords)
         return cls(**given, curation=(curation,) if curation else ())
+
+    def given(self) -> dict[str, Any]:
+        """Without the defaults, so that it is the same in a release that has more options."""
+        defaults = vars(SourceOptions())
+        values = {name: value for name, value in vars(self).items() if value != defaults[name]}
+        return values | ({"curation": msgspec.to_builtins(self.curation)} if self.curation else {})
 
 
 @dataclass(frozen=True)

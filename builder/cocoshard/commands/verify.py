@@ -26,7 +26,6 @@ from cocoshard.exporting.comparison import differences
 from cocoshard.exporting.replay import replayed_differences
 from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
-from cocoshard.pipeline.adding import source_fingerprint
 from cocoshard.pipeline.prepare import arrange, curated
 from cocoshard.pipeline.source_names import default_name
 from cocoshard.pipeline.sources import open_source, read_any
@@ -126,7 +125,7 @@ def _view_of(dataset: Dataset, listing: Listing) -> Dataset:
         for owner, path, size in zip(*columns, strict=True)
         if path in files and files[path].size == size
     )
-    fingerprint = source_fingerprint(listing)
+    fingerprint = listing.fingerprint()
     scores = {
         s.name: (s.fingerprint == fingerprint, s.origin.name == name, shared[s.name])
         for s in dataset.manifest.sources

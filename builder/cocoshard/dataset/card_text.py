@@ -10,7 +10,7 @@ from urllib.parse import quote
 from cocoshard.base.text import counted, human_size, listed
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import features_yaml
-from cocoshard.dataset.manifest import Manifest
+from cocoshard.dataset.manifest import Manifest, Origin
 from cocoshard.dataset.state import dataset_info
 
 LOCAL_LOCATION = "path/to/this/dataset"
@@ -103,6 +103,8 @@ def body(manifest: Manifest, location: str, with_title: bool) -> str:
     elif info := manifest.origin.info:
         facts = (f"- {escape(key)}: {_with_links(value)}" for key, value in info.items())
         sections += ["## Source", "What the source says of itself:", "\n".join(facts)]
+    if not manifest.sources and (flags := _curation(manifest.origin)):
+        sections += ["## Curation", f"The source's rows went through {escape(flags[:2000])}."]
     return "\n\n".join([*sections, "## Licences", _licences(manifest)])
 
 
@@ -248,6 +250,7 @@ def _sources(manifest: Manifest) -> str:
         splits = listed(dict.fromkeys(file.split for file in origin.files))
         facts = {"splits": splits, **{k: v for k, v in origin.info.items() if k in _FACTS}}
         facts["licences"] = listed(name or url for name, url in origin.licenses)
+        facts["curated with"] = _curation(origin)
         lines.append(f"- {escape(source.name)}")
         lines += (f"  - {key}: {_with_links(text[:500])}" for key, text in facts.items() if text)
     if more := len(manifest.sources[_MOST_ROWS:]):
@@ -256,6 +259,10 @@ def _sources(manifest: Manifest) -> str:
         "In the order in which they were first added. An image that several have is one row, with "
         "the annotations of the last, which its `source_name` names.\n\n" + "\n".join(lines)
     )
+
+
+def _curation(origin: Origin) -> str:
+    return ", then ".join(" ".join(text for _, text in step.flags()) for step in origin.curation)
 
 
 def _licences(manifest: Manifest) -> str:

@@ -52,7 +52,7 @@ class Listing:
             for path, entry in self.tree.files.items()
             if not (path.endswith(_VIEW_SETTINGS) and posixpath.basename(path) in _VIEW_SETTINGS)
         )
-        lines += map(repr, (self.resolved_options(), sorted(self.tree.unreadable.items())))
+        lines += map(repr, (self.resolved_options().given(), sorted(self.tree.unreadable.items())))
         return xxhash.xxh3_128_hexdigest("\n".join(lines).encode(errors="surrogatepass"))
 
     def resolved_options(self) -> SourceOptions:

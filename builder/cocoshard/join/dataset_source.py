@@ -41,7 +41,7 @@ class DatasetListing(Listing):
         about = msgspec.to_builtins(
             [manifest.origin, manifest.sources, manifest.attachments["tables"].checksum]
         )
-        return digest([manifest.content, about, repr(self.resolved_options())])
+        return digest([manifest.content, about, repr(self.resolved_options().given())])
 
 
 def read_dataset(listing: DatasetListing) -> Source:

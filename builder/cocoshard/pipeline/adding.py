@@ -13,8 +13,7 @@ from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.text import listed, shown
-from cocoshard.base.values import Record, digest, dumps
-from cocoshard.base.version import VERSION
+from cocoshard.base.values import Record, dumps
 from cocoshard.dataset.features import features_of, schema_of
 from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.manifest import AddedSource, Manifest, Shard
@@ -104,10 +103,11 @@ class Addition:
             known = self._sources.get(name)
             require_apart(listing, update.transaction.store, [])
             update.notes += (f"{name}: {note}" for note in listing.notes)
+            if known and known.fingerprint == listing.fingerprint():
+                continue
+            self._listings[name] = listing
             if known and not isinstance(listing, DatasetListing):
                 mention_forgotten_options(known.origin, listing, self._note(name), "add")
-            if not known or known.fingerprint != source_fingerprint(listing):
-                self._listings[name] = listing
 
     def _note(self, name: str) -> Note:
         return lambda note: self._update.notes.append(f"{name}: {note}")
@@ -175,7 +175,7 @@ class Addition:
             self._report(name)(problem)
         origin = origin_of(prepared, listing, [*prepared.notes, *notes])
         features = features_of(source.schema.arrow_schema(), ())
-        self._sources[name] = AddedSource(name, source_fingerprint(listing), features, origin)
+        self._sources[name] = AddedSource(name, listing.fingerprint(), features, origin)
         # The order of the tables is that of the sources.
         own = {n: own_tables(self._tables, n) for n in self._sources} | {name: source.tables}
         self._tables = {p: t for n, tables in own.items() for p, t in in_folder(tables, n).items()}
@@ -346,10 +346,6 @@ def _by_source(sources: Mapping[str, Callable[[], Listing]]) -> Iterator[tuple[s
             raise UsageError(f"Two of the sources are called {listed(twice)}. Add each alone.")
         seen |= found.keys()
         yield from found.items()
-
-
-def source_fingerprint(listing: Listing) -> str:
-    return digest([VERSION, listing.fingerprint()])
 
 
 def _type_notes(schemas: Schemas) -> Iterator[str]:

@@ -1,0 +1,176 @@
+"""After `--max-side`, every shape must lie on the pixels that it outlined."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools import mask as coco_masks
+from pycocotools.coco import COCO
+
+import cocoshard
+from support.readers import parquet_rows
+from support.roundtrip import build_coco
+from support.sources import CORPUS, annotation, coco, image, needs_corpus, picture, write_files
+
+# A white patch on a black image of 1200 x 800, which is to become 300 x 200.
+BOX, SMALL = [200, 120, 480, 240], [50, 30, 120, 60]
+UNDO = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}
+
+
+def patch(size=(1200, 800), box=BOX):
+    pixels = np.zeros(size[::-1], np.uint8)
+    pixels[box[1] : box[1] + box[3], box[0] : box[0] + box[2]] = 1
+    return pixels
+
+
+def encoded(pixels, form="JPEG", mode="RGB", orientation=None, is_stored_upright=False):
+    drawn, exif = Image.fromarray(pixels * 255).convert(mode), Image.Exif()
+    if orientation:
+        exif[0x0112] = orientation
+        drawn = drawn if is_stored_upright else drawn.transpose(Image.Transpose(UNDO[orientation]))
+    drawn.save(file := io.BytesIO(), form, **({"exif": exif} if orientation else {}))
+    return file.getvalue()
+
+
+def source_of(folder, data, **more):
+    x, y, width, height = BOX
+    run = coco_masks.encode(np.asfortranarray(patch()))
+    shared = {"bbox": BOX, "area": width * height}
+    polygon = [x, y, x + width, y, x + width, y + height, x, y + height]
+    objects = [
+        annotation(
+            1,
+            1,
+            **shared,
+            segmentation=[polygon],
+            keypoints=[440, 240, 2, 0, 0, 0],
+            num_keypoints=1,
+        ),
+        annotation(2, 1, **shared, segmentation=run | {"counts": run["counts"].decode()}),
+        annotation(3, 2, segmentation=[]),
+    ]
+    records = [image(1, "big.img", width=1200, height=800), image(2)]
+    files = {"coco.json": coco(records, objects, **more), "big.img": data, "2.jpg": picture()}
+    return write_files(folder, files)
+
+
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {},
+        *({"orientation": number} for number in range(2, 9)),
+        {"orientation": 6, "is_stored_upright": True},
+        *({"form": form, "orientation": 8} for form in ("PNG", "WEBP", "TIFF")),
+        *({"form": "PNG", "mode": mode} for mode in ("P", "1", "RGBA", "I;16")),
+        {"mode": "CMYK"},
+        {"form": "GIF", "mode": "P"},
+    ],
+    ids=str,
+)
+def test_shapes_lie_on_their_object(tmp_path, out, saving):
+    source = source_of(tmp_path / "source", encoded(patch(), **saving))
+    result = cocoshard.build(source, out, max_side=300)
+    assert "--max-side shrank 1 image with 2 objects." in result.notes
+    big, small = parquet_rows(out)
+    assert (small["image"]["bytes"], small["objects"]["bbox"]) == (picture(), [[1, 2, 10, 12.5]])
+    assert cocoshard.verify(out, against=source).differences == ()
+    cocoshard.export(out, tmp_path / "export")
+    truth, shown = COCO(tmp_path / "export/coco.json"), Image.open(tmp_path / "export/big.img")
+    assert (shown.size, shown.getexif().get(0x0112, 1), shown.format) == (
+        (300, 200),
+        1,
+        saving.get("form", "JPEG"),
+    )
+    assert (big["width"], big["height"], truth.imgs[1]["width"], truth.imgs[1]["height"]) == (
+        300,
+        200,
+    ) * 2
+    white = np.asarray(shown.convert("L")) > 127
+    assert (white == patch((300, 200), SMALL)).all()
+    for record in truth.imgToAnns[1]:
+        assert (record["bbox"], record["area"]) == (SMALL, 120 * 60)
+        assert (truth.annToMask(record) == white).all()
+    assert truth.anns[1]["keypoints"] == [110, 60, 2, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "exported"),
+    [
+        ("xyxy", [200, 120, 680, 360], [50, 30, 170, 90]),
+        ("xywhn", [0.5, 0.25, 0.25, 0.5], [0.5, 0.25, 0.25, 0.5]),
+        (
+            "xywh",
+            {"x": 200, "y": 120, "width": 480, "height": 240},
+            {"x": 50, "y": 30, "width": 120, "height": 60},
+        ),
+    ],
+)
+def test_a_sources_own_kind_of_box_is_scaled_too(tmp_path, form, written, exported):
+    data = coco(
+        [image(1, width=1200, height=800)], [annotation(1, 1, bbox=written)], bbox_format=form
+    )
+    built = build_coco(tmp_path, data, {"images/1.jpg": encoded(patch())}, max_side=300)
+    assert built.objects["bbox"] == [[150, 50, 75, 100] if form == "xywhn" else SMALL]
+    assert (
+        json.loads((built.export() / "coco.json").read_text())["annotations"][0]["bbox"] == exported
+    )
+
+
+def test_a_shrunk_image_is_still_known_by_its_original(tmp_path, out):
+    source = source_of(tmp_path / "w1", encoded(patch()))
+    cocoshard.add(out, source, max_side=600)
+    assert cocoshard.build(out, out, max_side=300).changes == {
+        "added": 0,
+        "removed": 0,
+        "changed": 1,
+        "moved": 0,
+    }
+    assert cocoshard.verify(out, against=source).differences == ()
+    result = cocoshard.add(out, source, name="again", max_side=300)
+    assert (result.rows, parquet_rows(out)[0]["objects"]["bbox"][0]) == ({"train": 2}, SMALL)
+
+
+def test_an_image_that_cannot_be_decoded_stays_as_it_is(tmp_path, out):
+    cut = encoded(patch())[:3000]
+    (problem,) = cocoshard.build(source_of(tmp_path / "source", cut), out, max_side=300).details
+    assert (problem.code, problem.image_id) == ("undecodable-image", "1")
+    row = parquet_rows(out)[0]
+    assert (row["image"]["bytes"], row["width"], row["objects"]["bbox"][0]) == (cut, 1200, BOX)
+
+
+def test_a_yolo_source_is_measured_in_its_own_pixels(tmp_path, out):
+    lines = "0 0.5 0.5 0.25 0.5\n1 0.5 0.5 0.01 0.5\n"
+    files = {
+        "data.yaml": "train: images\nnames: [cat, dog]",
+        "images/a.jpg": encoded(patch()),
+        "labels/a.txt": lines,
+    }
+    source = write_files(tmp_path / "source", files)
+    result = cocoshard.build(source, out, min_box=20, max_side=300)
+    assert "--min-box removed 1 object on 1 image." in result.notes
+    assert cocoshard.verify(out, against=source).differences == ()
+    cocoshard.export(out, tmp_path / "export")
+    (record,) = COCO(next(tmp_path.glob("export/annotations/*.json"))).anns.values()
+    assert record["bbox"] == parquet_rows(out)[0]["objects"]["bbox"][0] == [112.5, 50, 75, 100]
+
+
+@needs_corpus
+def test_panoptic_masks_agree_with_their_segments(tmp_path, out):
+    source = CORPUS / "coco-panoptic"
+    cocoshard.build(source, out, max_side=320, min_box=40)
+    assert cocoshard.verify(out, against=source).differences == ()
+    for row in parquet_rows(out):
+        ids = np.asarray(Image.open(io.BytesIO(row["panoptic_mask"]["bytes"]))) @ [1, 256, 65536]
+        segments = row["segments"]
+        assert (max(ids.shape), ids.shape) == (320, (row["height"], row["width"]))
+        assert set(np.unique(ids)) - {0} == set(segments["id"])
+        for own, box, area in zip(segments["id"], segments["bbox"], segments["area"], strict=True):
+            ys, xs = np.nonzero(ids == own)
+            assert len(xs) == area
+            assert np.allclose(
+                [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1],
+                [*box[:2], box[0] + box[2], box[1] + box[3]],
+                atol=3,
+            )

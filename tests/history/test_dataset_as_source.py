@@ -1,0 +1,150 @@
+"""A cocoshard dataset as the source of another, or of itself."""
+
+import pytest
+
+import cocoshard
+from cocoshard import CocoshardError
+from support.roundtrip import comparable
+from support.sources import snapshot
+from support.versions import by_split
+from support.weeks import Shot, class_names, seen_in, write_week
+
+
+def assert_same_files(export, source):
+    assert any(source.rglob("*.json"))
+    for path in source.rglob("*.*"):
+        copy = export / path.relative_to(source)
+        if path.suffix == ".json":
+            assert comparable(copy) == comparable(path)
+        elif path.suffix != ".csv":
+            assert copy.read_bytes() == path.read_bytes()
+
+
+@pytest.fixture
+def grown(tmp_path):
+    """Its second week has relabelled image 2."""
+    weeks = [
+        write_week(
+            tmp_path / "w1",
+            [Shot(1, [("botle", 1), ("cat", 9)]), Shot(2, [("cat", 1), ("botle", 9)])],
+        ),
+        write_week(
+            tmp_path / "w2", [Shot(2, [("cat", 1)]), Shot(3, [("cat", 2), ("bottle", 5)])], 4
+        ),
+    ]
+    cocoshard.add(tmp_path / "grown", weeks)
+    return tmp_path / "grown"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_shard_size": 30_000, "format": "arrow"}, {"split_ratios": "train=50,more=50"}],
+)
+def test_a_copy_of_a_copy_gives_back_the_first_source(
+    shared_sample, shared_dataset, tmp_path, out, options
+):
+    cocoshard.build(shared_dataset, tmp_path / "copy", **options)
+    result = cocoshard.build(tmp_path / "copy", out)
+    halves = {"train": 12, "more": 12} if "split_ratios" in options else {"train": 24}
+    assert result.rows == halves | {"validation": 8, "test": 8}
+    if "split_ratios" not in options:
+        assert by_split(out) == by_split(shared_dataset)
+    cocoshard.export(out, tmp_path / "export")
+    assert_same_files(tmp_path / "export", shared_sample)
+    for against in (shared_sample, shared_dataset):
+        assert cocoshard.verify(out, against=against).differences == ()
+    before = snapshot(out)
+    cocoshard.build(tmp_path / "copy", out)
+    assert snapshot(out) == before
+
+
+def test_a_copy_follows_its_source_shard_by_shard(tmp_path, out):
+    shots, first = [Shot(n) for n in range(4)], tmp_path / "first"
+    cocoshard.build(write_week(tmp_path / "source", shots), first, max_shard_size=1)
+    cocoshard.build(first, out, rename={"cat": "lynx"})
+    shots[2] = Shot(2, [("cat", 20)])
+    cocoshard.build(write_week(tmp_path / "source", shots), first)
+    (difference,) = cocoshard.verify(out, against=first).differences
+    assert difference.startswith("image 3 of train: objects.bbox[0][0]: the source has 20")
+    result = cocoshard.build(first, out, rename={"cat": "lynx"})
+    assert (result.shards_written, seen_in(out)[2].objects) == (1, (("lynx", 20),))
+
+
+def test_curating_in_place_keeps_ids_and_sources_and_can_be_undone(grown, tmp_path):
+    before, rows = seen_in(grown), by_split(grown)
+    result = cocoshard.build(grown, grown, rename={"botle": "bottle"})
+    assert result.summary == "no images added, 1 changed, none removed; class removed: botle"
+    assert class_names(grown) == ["cat", "bottle"]
+    assert seen_in(grown) == before | {1: before[1]._replace(objects=(("bottle", 1), ("cat", 9)))}
+    for week in ("w1", "w2"):
+        assert cocoshard.verify(grown, against=tmp_path / week).differences == ()
+    assert cocoshard.add(grown, [tmp_path / "w1", tmp_path / "w2"]).version == result.version
+    cocoshard.restore(grown)
+    assert by_split(grown) == rows
+
+
+def test_what_a_later_source_covers_is_curated_too(grown, tmp_path):
+    cocoshard.build(grown, grown, rename={"botle": "bottle"}, classes=["bottle"])
+    assert seen_in(grown)[3].objects == (("bottle", 5),)
+    cocoshard.export(grown, tmp_path / "export")
+    kept = comparable(tmp_path / "export/w2/_annotations.coco.json")["annotations"]
+    assert [record["id"] for record in kept["5"]] == [6]
+    cocoshard.add(grown, write_week(tmp_path / "w2", [Shot(3, [("bottle", 5)])]))
+    assert seen_in(grown)[2][:2] == ("w1", (("bottle", 9),))
+    assert cocoshard.verify(grown, against=tmp_path / "w1").differences == ()
+
+
+def test_a_changed_source_replaces_all_of_its_curated_rows(tmp_path, out):
+    shots = [Shot(1), Shot(2)]
+    cocoshard.add(out, write_week(tmp_path / "w1", shots), max_shard_size=1)
+    cocoshard.build(out, out, rename={"cat": "lynx"})
+    result = cocoshard.add(out, write_week(tmp_path / "w1", [*shots, Shot(3)]))
+    assert {row.objects for row in seen_in(out).values()} == {(("cat", 1),)}
+    assert "The last add had --rename cat=lynx" in result.notes[0]
+
+
+def test_a_copy_of_several_sources_is_rebuilt_until_it_is_added_to(grown, tmp_path, out):
+    cocoshard.build(grown, out, where="source_name=w2")
+    assert seen_in(out) == {n: row for n, row in seen_in(grown).items() if n > 1}
+    assert cocoshard.verify(out, against=grown).differences == ()
+    cocoshard.build(grown, out)
+    assert by_split(out) == by_split(grown)
+    cocoshard.add(out, write_week(tmp_path / "w3", [Shot(4)]))
+    with pytest.raises(CocoshardError, match="Use `cocoshard add`"):
+        cocoshard.build(grown, out)
+
+
+def test_datasets_can_be_added(grown, shared_dataset, shared_sample, tmp_path, out):
+    cocoshard.add(out, write_week(tmp_path / "w0", [Shot(3, [("owl", 1)]), Shot(9), Shot(2)]))
+    cocoshard.add(out, grown)
+    assert {n: (row.source, row.objects, row.image_id) for n, row in seen_in(out).items()} == {
+        3: ("w2", (("cat", 2), ("bottle", 5)), 1),
+        9: ("w0", (("cat", 1),), 2),
+        2: ("w2", (("cat", 1),), 3),
+        1: ("w1", (("botle", 1), ("cat", 9)), 4),
+    }
+    assert cocoshard.add(out, shared_dataset, name="shapes").rows == {
+        "train": 28,
+        "validation": 8,
+        "test": 8,
+    }
+    cocoshard.export(out, tmp_path / "export")
+    assert_same_files(tmp_path / "export/shapes", shared_sample)
+    assert_same_files(tmp_path / "export/w2", tmp_path / "w2")
+
+
+def test_every_command_takes_a_dataset(grown, tmp_path):
+    options = {"classes": ["bottle", "botle"], "drop_empty": True}
+    assert cocoshard.check(grown, **options).classes == {"train": {"bottle": 1, "botle": 1}}
+    assert cocoshard.preview(grown, tmp_path / "page.html", **options).pictures == 2
+    assert cocoshard.export(grown, tmp_path / "export", layout="coco", **options).rows == {
+        "train": 2
+    }
+    builder = cocoshard.CocoBuilder(data_dir=str(grown), **options)
+    assert [row["objects"]["category"] for row in builder.as_streaming_dataset("train")] == [
+        [1],
+        [0],
+    ]
+    assert cocoshard.load_dataset(grown, split="train", **options)["image_id"][:] == [1, 3]
+    with pytest.raises(CocoshardError, match="is a built dataset"):
+        cocoshard.check(grown, exif="stored")
