@@ -1,4 +1,4 @@
-"""The wall time and peak memory of one command, over all of its processes."""
+"""The time and peak memory of one command, over all of its processes."""
 
 import os
 import resource
@@ -16,6 +16,8 @@ import psutil
 class Figures(NamedTuple):
     seconds: float
     megabytes: float
+    # Of the command, and of the processes that it waited for.
+    processor_seconds: float
 
 
 def measure(command: Sequence[object]) -> Figures:
@@ -43,7 +45,7 @@ def measure(command: Sequence[object]) -> Figures:
     # The kernel's figure misses no spike, but starts from this process's own.
     if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
         peak = max(peak, usage.ru_maxrss * 1024)
-    return Figures(seconds, peak / 1e6)
+    return Figures(seconds, peak / 1e6, usage.ru_utime + usage.ru_stime)
 
 
 def files_of(folder: Path) -> list[str]:

@@ -21,6 +21,8 @@ PREPARE = (
     "import sys, cocoshard; builder = cocoshard.load_dataset_builder(sys.argv[1]); "
     "builder.download_and_prepare(sys.argv[2], file_format='parquet')",
 )
+HOTCOCO_OUT = "import sys, hotcoco; hotcoco.COCO(sys.argv[1]).to_yolo(sys.argv[2])"
+HOTCOCO_IN = "import sys, hotcoco; hotcoco.COCO.from_yolo(*sys.argv[1:3]).save(sys.argv[3])"
 SOURCES = {
     "photographs": "--images 5000",
     "annotations": "--images 118287 --tiny",
@@ -31,8 +33,8 @@ SOURCES = {
 
 
 class Bench:
-    def __init__(self, work: Path, repeats: int) -> None:
-        self.work, self.repeats = work, repeats
+    def __init__(self, work: Path, repeats: int, converters: Path) -> None:
+        self.work, self.repeats, self.converters = work, repeats, converters
         self.out = work / "out"
         self.runs: dict[str, list[tuple[Figures, float | None]]] = {}
 
@@ -66,8 +68,8 @@ class Bench:
 
     def report(self, lane: str) -> None:
         """Times are also given as multiples of the first line's."""
-        print(f"\n| {lane} | Seconds | Range | Ratio | Peak MB | Output MB |")
-        print("|---|--:|--:|--:|--:|--:|")
+        print(f"\n| {lane} | Seconds | Range | Ratio | Processor | Peak MB | Output MB |")
+        print("|---|--:|--:|--:|--:|--:|--:|")
         first = None
         for title, runs in self.runs.items():
             times = [figures.seconds for figures, _ in runs]
@@ -75,7 +77,8 @@ class Bench:
             memory = statistics.median(figures.megabytes for figures, _ in runs)
             first = first or seconds
             spread, output = f"{min(times):.1f}-{max(times):.1f}", f"{size:,.0f}" if size else ""
-            timing = f"{seconds:.1f} | {spread} | {seconds / first:.2f}"
+            processor = statistics.median(figures.processor_seconds for figures, _ in runs)
+            timing = f"{seconds:.1f} | {spread} | {seconds / first:.2f} | {processor:.1f}"
             print(f"| {title} | {timing} | {memory:,.0f} | {output} |", flush=True)
         self.runs.clear()
 
@@ -115,6 +118,39 @@ class Bench:
         sizes = [sum(f.stat().st_size for f in s.glob("*.json")) / 1e6 for s in (source, rich)]
         print(f"\nJSON: {sizes[0]:.0f} MB, and {sizes[1]:.0f} MB in the rich variant.")
 
+    def yolo(self) -> None:
+        python, panlabel = self.converters / "bin/python", self.converters / "bin/panlabel"
+        if not panlabel.exists():
+            print("The yolo lane was left out: it needs `pip install hotcoco panlabel`.")
+            return
+        source, out = self.source("annotations"), self.out
+        dataset, folder, flat = (self.work / f"yolo-{name}" for name in ("dataset", "in", "flat"))
+        coco, convert = source / "world_annotations.json", (panlabel, "convert", "--allow-lossy")
+        export = (*COCOSHARD, "export", "--quiet", "--layout", "yolo")
+        measure((*COCOSHARD, "build", source, dataset))
+        for _ in range(self.repeats):
+            self.time(
+                "`export --no-images`", (*export, "--no-images", dataset, out), [dataset], out
+            )
+            self.time("hotcoco", (python, "-c", HOTCOCO_OUT, coco, flat), [source], flat)
+            to_yolo = (*convert, "-f", "coco", "-t", "yolo", "-i", coco, "-o", out)
+            self.time("panlabel", to_yolo, [source], out)
+        self.report("YOLO out")
+        measure((*export, dataset, folder))
+        # The same labels for each, and one split.
+        config = folder / "data.yaml"
+        config.write_text(config.read_text().replace("val: images/train\n", ""))
+        images, result = source / "world_images", self.work / "yolo.json"
+        for _ in range(self.repeats):
+            self.build("`build`, which also stores the images", (*COCOSHARD, "build"), folder)
+            self.time("hotcoco", (python, "-c", HOTCOCO_IN, flat, images, result), [flat, images])
+            to_coco = (*convert, "-f", "yolo", "-t", "coco", "-i", folder, "-o", result)
+            self.time("panlabel", to_coco, [folder])
+        self.report("YOLO in")
+        result.unlink()
+        for made in (dataset, folder, flat):
+            shutil.rmtree(made)
+
     def scale(self) -> None:
         names = ("photographs", "50,000 photographs", "400 images of 25 MB")
         for name in names:  # One source at a time, since the page cache cannot hold them all.
@@ -150,11 +186,14 @@ class Bench:
 
 
 def main() -> None:
-    lanes = ["photographs", "annotations", "scale", "s3"]
+    lanes = ["photographs", "annotations", "yolo", "scale", "s3"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lanes", nargs="*", default=lanes, help=f"any of {', '.join(lanes)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 35 GB for all")
+    parser.add_argument(
+        "--converters", type=Path, default=Path(sys.prefix), help="a venv with hotcoco and panlabel"
+    )
     args = parser.parse_args()
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",
@@ -162,7 +201,7 @@ def main() -> None:
         HF_HUB_DISABLE_TELEMETRY="1",
         HF_UPDATE_DOWNLOAD_COUNTS="0",
     )
-    bench = Bench(args.work.resolve(), args.repeats)
+    bench = Bench(args.work.resolve(), args.repeats, args.converters)
     for lane in args.lanes:
         getattr(bench, lane)()
     shutil.rmtree(bench.out, ignore_errors=True)

@@ -148,9 +148,10 @@ def mutate_word(data, rng):
     return data[: word.start()] + rng.choice(_TOKENS + _WORDS) + data[word.end() :]
 
 
-def try_input(folder, name, data, reader="json"):
+def try_input(folder, name, data):
     """Whether it gave rows. If it did, they must be whole and equal to the source."""
     shutil.rmtree(folder, ignore_errors=True)
+    reader = next((reader for reader in SEEDS if name in dict(SEEDS[reader])), "json")
     if reader in _AROUND:
         files = pictures("images/1.jpg", "images/2.jpg") | _AROUND[reader] | {name: data}
         source = write_files(folder / "source", files)
@@ -192,7 +193,7 @@ def main(reader, seconds, seed="0"):
                 break
             faulthandler.dump_traceback_later(60, exit=True)
             try:
-                outcomes[try_input(Path(folder, "case"), name, data, reader)] += 1
+                outcomes[try_input(Path(folder, "case"), name, data)] += 1
             except Exception:
                 outcomes["faults"] += 1
                 print(f"{name} = {data[:3000]!r}\n{traceback.format_exc(limit=-2)}")

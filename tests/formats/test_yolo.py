@@ -34,6 +34,11 @@ def one_file(tmp_path, text, yaml=NAMES, **others):
         ("train: /Users/me/x/train/images\nval: /Users/me/x/val/images\n", "{split}/{kind}"),
         ("train: C:\\data\\Images\\Train\nval: C:\\data\\images\\val\n", "{kind}/{split}"),
         ("path: ../datasets/source\ntrain: images/train\nval: images/val\n", "{kind}/{split}"),
+        ("train: images/train\rval: images/val\r", "{kind}/{split}"),
+        (
+            "train: images/train\nval: images/val\nroot: images\nmore: labels/val\n",
+            "{kind}/{split}",
+        ),
         ("train: source/images/train\nval: source/images/val\n", "{kind}/{split}"),
         ("path: /content\ntrain: images/train\nval: images/val\n", "set/{kind}/{split}"),
     ],
@@ -51,6 +56,12 @@ def test_the_key_and_not_the_folder_names_the_split(tmp_path):
     files["model.yaml"] = "nc: 80\nbackbone: []\n"
     built = build_files(tmp_path, files).gives_back("runs/args.yaml", "model.yaml")
     assert built.splits == {"train": ["b.jpg"], "test": ["a.jpg"]}
+
+
+def test_a_renamed_folder_is_found_by_its_split(tmp_path):
+    built = build_files(tmp_path, ultralytics("train: images/train\nval: images/valid\n" + NAMES))
+    assert built.splits == {"train": ["a.jpg"], "validation": ["b.jpg"]}
+    assert "val: 'images/valid'" in built.result.notes[0]
 
 
 def test_a_path_never_leads_outside_or_to_another_split(tmp_path):

@@ -157,6 +157,13 @@ def test_obb_is_four_corners(tmp_path):
     assert result.counts == {"objects": 4, "fitted": 1, "boxes_as_outlines": 1}
 
 
+def test_obb_takes_points_that_all_but_coincide(tmp_path):
+    _, (row,), _ = export(
+        tmp_path, [{"segmentation": [[0, 0, 1e-320, 0, 9, 0, 9, 4, 0, 4]]}], "obb"
+    )
+    assert sorted(np.reshape(row[1:], (4, 2)).tolist()) == [[0, 0], [0, 4], [9, 0], [9, 4]]
+
+
 @pytest.mark.parametrize(
     ("names", "flips"),
     [

@@ -56,14 +56,14 @@ def text_of(entry: Entry, note: Note) -> str:
         raise SourceError(f"{entry.path} is not readable text. Save it as UTF-8.") from None
     if is_guess:
         note(f"{entry.path} is not Unicode, and was read as Windows-1252. UTF-8 leaves no doubt.")
-    return text.rstrip("\x1a\0")
+    return re.sub(r"\r\n?", "\n", text.rstrip("\x1a\0"))
 
 
 def find_configs(listing: Listing, note: Note) -> Iterator[Config]:
     """Each file that describes a dataset. A run's or a model's YAML does not."""
     for path in chosen_files(listing, *CONFIG_ENDINGS):
         entry = listing.tree.files[path]
-        head = head_of(entry).replace(b"\0", b"").decode("ascii", "ignore")
+        head = head_of(entry).replace(b"\0", b"").replace(b"\r", b"\n").decode("ascii", "ignore")
         keys = {key.lower() for key in _DATASET_KEY.findall(head)}
         if keys and (len(keys) == 2 or not _OTHER_KEY.search(head)):
             require_small([entry], limits.YAML_BYTES)
@@ -145,7 +145,7 @@ def names_in(entries: Sequence[Entry], note: Note) -> dict[int, str]:
     """Line n names class n. Each split may have its own copy of the file."""
     names: dict[int, str] = {}
     for entry in entries:
-        for number, line in enumerate(re.split(r"\r\n?|\n", text_of(entry, note))):
+        for number, line in enumerate(text_of(entry, note).split("\n")):
             if (name := line.strip()) and names.setdefault(number, name) != name:
                 raise SourceError(
                     f"Class {number} is both {shown(names[number])} and {shown(name)} in "

@@ -120,7 +120,7 @@ def smallest_rectangle(points: Outline) -> Outline:
     """It has a side along one of the convex hull's."""
     hull = np.array(_convex_hull(points))
     sides = hull - np.roll(hull, 1)
-    directions = (sides / np.abs(sides))[:: len(hull) // _JOINTS + 1]
+    directions = np.exp(1j * np.angle(sides[:: len(hull) // _JOINTS + 1]))
     turned = hull / directions[:, None]
     best = int((np.ptp(turned.real, axis=1) * np.ptp(turned.imag, axis=1)).argmin())
     xs, ys = turned[best].real, turned[best].imag

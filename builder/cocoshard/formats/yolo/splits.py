@@ -1,7 +1,6 @@
 """Which images a YOLO source's config or lists put in each split. Their paths are usually stale."""
 
 import posixpath
-import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Note, ignore_note
-from cocoshard.base.split_names import exact_meaning, split_name, split_order
+from cocoshard.base.split_names import exact_meaning, folder_split, split_name, split_order
 from cocoshard.base.text import flag, listed, shown
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.image_lookup import TailIndex, folded
@@ -54,7 +53,8 @@ class Divider:
         pairs = [pair for pair in pairs if pair[1].splits] or pairs
         # Darknet's file says less than a YAML beside it.
         pairs = [pair for pair in pairs if not pair[0].path.endswith(".data")] or pairs
-        if len({repr((c.names, c.keypoints, sorted(d.splits.items()))) for c, d in pairs}) > 1:
+        facts = [(config.names, config.keypoints, division.splits) for config, division in pairs]
+        if any(other != facts[0] for other in facts[1:]):
             paths = [config.path for config, _ in pairs]
             raise SourceError(
                 f"Found several YOLO datasets: {listed(paths)}. Choose one, such as with "
@@ -62,27 +62,41 @@ class Divider:
             )
         config, division = pairs[0] if pairs else (None, Division())
         if config and division.unfound:
-            outcome = "" if division.splits else ", so the folders' names decide the splits"
-            note(f"{config.path}: no images are at {listed(division.unfound, 3)}{outcome}.")
+            note(
+                f"{config.path}: no images are at {listed(division.unfound, 3)}, so the folders' "
+                "names decide."
+            )
         if not division.splits:
             lists, division = division.lists, self._by_lists()
             division.lists += lists
         return config, division
 
     def _by_config(self, config: Config) -> Division:
-        division, near = Division(), posixpath.dirname(config.path)
-        keys = sorted(config.splits, key=lambda key: split_order(split_name(key)))
+        division, near, unfound = Division(), posixpath.dirname(config.path), set()
+        splits = {key: exact_meaning(key) or split_name(key) for key in config.splits}
+        keys = sorted(splits, key=lambda key: split_order(splits[key]))
         for key, value in [(k, path) for k in keys for path in config.splits[k]]:
-            split, is_list = split_name(key), value.lower().endswith((".txt", ".list"))
+            split, is_list = splits[key], value.lower().endswith((".txt", ".list"))
             place = self._place(config.root, value, near, is_list)
             if place is None:
                 # Roboflow names a test folder whether or not there is one.
                 is_needed = split in ("train", "validation")
                 division.unfound += [f"{key}: {shown(value)}"] * is_needed
+                unfound.add(split)
             elif is_list:
-                self._add_list(division, place, split)
-            elif exact_meaning(key) or place:
+                if exact_meaning(key) or is_image_list(head_of(self._listing.tree.files[place])):
+                    self._add_list(division, place, split)
+            elif exact_meaning(key):
                 self._add(division, self._images_in(place), split)
+            # A key such as `root` or `train_labels` may lead to images too, and is no split.
+            elif division.splits or key.lower() in value.lower():
+                images = self._images_in(place)
+                self._add(division, images * division.splits.keys().isdisjoint(images), split)
+        # A folder may have been renamed, as from `valid` to `val`.
+        for image in self._index.paths if division.splits and division.unfound else ():
+            own = folder_split(image[len(near) :].split("/")[:-1])
+            if own and own in unfound and image.startswith(as_prefix(near)):
+                division.splits.setdefault(image, own)
         return division
 
     def _by_lists(self) -> Division:
@@ -135,7 +149,7 @@ class Divider:
 
     def _lines(self, path: str) -> Iterator[str]:
         text = text_of(self._listing.tree.files[path], ignore_note)
-        return filter(None, (line.strip().strip('"') for line in re.split(r"[\r\n]", text)))
+        return filter(None, (line.strip().strip('"') for line in text.split("\n")))
 
     @staticmethod
     def _add(division: Division, images: list[str], split: str) -> None:
