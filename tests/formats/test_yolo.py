@@ -252,13 +252,19 @@ def test_a_label_that_fits_two_images_gives_neither_a_row(tmp_path):
 
 
 def test_backgrounds_are_rows_and_stray_images_are_not(tmp_path):
-    files = pictures("images/a.jpg", "images/b.jpg", "images/c.jpg", "results.png")
+    files = pictures("images/a.jpg", "images/b.jpg", "images/new/c.jpg", "docs/images/results.png")
     files |= {"labels/a.txt": ROW, "labels/b.txt": "", "classes.txt": "cat"}
-    built = build_files(tmp_path, files).gives_back("results.png")
+    built = build_files(tmp_path, files).gives_back("docs/images/results.png")
     boxes = {name: objects["bbox"] for name, objects in built.by_name.items()}
     assert boxes == {"a.jpg": near([BOX]), "b.jpg": [], "c.jpg": []}
     assert built.problems == []
     assert "results.png" in built.result.notes[0]
+
+
+def test_choosing_some_labels_makes_no_backgrounds_of_the_rest(tmp_path):
+    files = ultralytics("train: images/train\nval: images/val\n" + NAMES)
+    built = build_files(tmp_path, files, annotations="test=labels/val")
+    assert (built.splits, built.labels()) == ({"test": ["b.jpg"]}, ["cat"])
 
 
 def test_a_label_that_cannot_be_opened_is_reported(tmp_path):

@@ -55,7 +55,7 @@ def head_of(entry: Entry) -> bytes:
     if entry.size <= _HEAD_BYTES:
         return entry.read()
     if isinstance(volume, Folder):
-        return volume.store.read(entry.address or entry.path[len(volume.mount) :], 0, _HEAD_BYTES)
+        return volume.store.read(volume.inner(entry), 0, _HEAD_BYTES)
     is_small = entry.size <= limits.LABEL_BYTES
     return (entry.read() if is_small else next(volume.blocks(entry), b""))[:_HEAD_BYTES]
 

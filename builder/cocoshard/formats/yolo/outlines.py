@@ -74,14 +74,17 @@ def joined(parts: Sequence[Outline]) -> Outline:
 
 def traced(mask: npt.NDArray[np.bool_]) -> tuple[list[Outline], bool]:
     """The outer edges of a mask's regions, along the pixels' sides, and whether any has a hole."""
-    padded = np.pad(mask, 1)
+    rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
+    if not len(rows):
+        return [], False
+    padded = np.pad(mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
     # At each corner between pixels: the four around it.
     nw, ne, sw, se = padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]
     # The ways on from a corner that keep the mask on the right.
     ways: dict[complex, list[complex]] = defaultdict(list)
     for step, leaves in ((1, se & ~ne), (1j, sw & ~se), (-1, nw & ~sw), (-1j, ne & ~nw)):
         ys, xs = np.nonzero(leaves)
-        for corner in (xs + 1j * ys).tolist():
+        for corner in (xs + columns[0] + 1j * (ys + rows[0])).tolist():
             ways[corner].append(step)
     rings = []
     for start in list(ways):

@@ -9,7 +9,7 @@ from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Code, Note, Report, ignore_note
 from cocoshard.base.split_names import split_name
-from cocoshard.base.text import counted, listed, shown
+from cocoshard.base.text import counted, shown
 from cocoshard.base.values import Record
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Entry, read_entries
@@ -45,16 +45,18 @@ _CVAT_FOLDER = re.compile(r"(?:^|/)obj_(\w+)_data/")
 class YoloReader:
     def detect(self, listing: Listing) -> bool:
         texts = [path for path in chosen_files(listing, ".txt") if may_be_label(path)]
-        found = [path for path, head in samples(listing, texts) if looks_like_labels(head)]
-        if not found and not texts:
+        if not texts:
             return False
-        # Other programs write rows of numbers too, but not beside these, or for each image.
-        index = ImageIndex(listing)
-        if any(index.has_stem(p) or "labels/" in p or _CVAT_FOLDER.search(p) for p in found):
-            return True
+        index, has_rows = ImageIndex(listing), False
+        for path in (path for path, head in samples(listing, texts) if looks_like_labels(head)):
+            # Other programs write rows of numbers too, but not there, or for each image.
+            if index.has_stem(path) or "labels/" in path or _CVAT_FOLDER.search(path):
+                return True
+            has_rows = True
+        if not (has_rows or any(map(index.has_stem, texts))):
+            return False
         names = files_ending(listing, ".names", "classes.txt")
-        has_labels = bool(found) or any(map(index.has_stem, texts))
-        return has_labels and bool(names or next(find_configs(listing, ignore_note), None))
+        return bool(names or next(find_configs(listing, ignore_note), None))
 
     def read(self, listing: Listing, report: Report, note: Note) -> Iterator[CocoText]:
         return _Source(listing, report, note).read()
@@ -115,13 +117,18 @@ class _Source:
         """The images that become rows."""
         labels, listed_splits = self._pairing.labels, self._division.splits
         folders = set(map(posixpath.dirname, labels))
+        roots = set(map(_images_root, folders)) - {None}
+        # Where --annotations chose some label files, the images of the rest are no backgrounds.
+        is_part = len(self._texts) < len(files_ending(self._listing, ".txt"))
         # Any of these may have objects, so none can be called a background.
         doubted = {image for fits in self._pairing.unpaired.values() for image in fits}
         splits, others = {}, []
         for image in self._index.paths:
             label, folder = labels.get(image, ""), posixpath.dirname(image)
-            is_among = folder in folders or "images" in folder.lower().split("/")
-            if image in doubted and not label:
+            is_among = folder in folders or bool(
+                (root := _images_root(folder)) and (root in roots or split_by_folders(image))
+            )
+            if not label and (image in doubted or (is_part and folder not in folders)):
                 continue
             if image in listed_splits if listed_splits else is_among:
                 given = self._texts.get(label) or self._index.given_split(image)
@@ -211,10 +218,15 @@ class _Source:
             message = (
                 f"line {line} has the class {number}, which has no name; its "
                 f"{counted(uses, 'object')} got {shown(categories[number]['name'])}. Name it in "
-                f"{listed([self._config.path] if self._config else ['a classes.txt'])}"
+                f"{self._config.path if self._config else 'a classes.txt'}"
             )
             self._documents.report_record(Code.UNKNOWN_CATEGORY, path, number, message)
         return categories
+
+
+def _images_root(folder: str) -> str | None:
+    match = re.match(r"(.*/)?images(?=/|$)", folder, re.IGNORECASE)
+    return match[0] if match else None
 
 
 def _folders_split(label: str, image: str) -> str | None:
