@@ -72,7 +72,8 @@ def read_annotations(
 
 def _documents(listing: Listing, report: Report, note: Note) -> Iterable[CocoText]:
     """COCO wins over other formats, unless it is only what `export` wrote inside the source."""
-    coco, name = READERS["coco"], listing.options.source_format or ""
+    coco = READERS["coco"]
+    name: str = listing.options.source_format or ""
     if name not in READERS:
         with suppress(NotCocoError):
             notes: list[str] = []
