@@ -115,6 +115,16 @@ def copy(src: Path, out: Path) -> None:
                         sink.write(block)
 
 
+def shrink(src: Path, out: Path) -> None:
+    from PIL import Image
+
+    out.mkdir(parents=True)
+    for path in sorted(src.glob("world_images/*.jpg")):
+        image = Image.open(path)
+        size = [round(length * 1024 / max(image.size)) for length in image.size]
+        image.resize(size).save(out / path.name, quality=90)
+
+
 def fetch(url: str) -> None:
     import s3fs
 
@@ -124,7 +134,7 @@ def fetch(url: str) -> None:
 
 
 if __name__ == "__main__":
-    ways = {"generator": generator, "script": script, "copy": copy}
+    ways = {"generator": generator, "script": script, "copy": copy, "shrink": shrink}
     if sys.argv[1:2] == ["fetch"]:
         sys.exit(fetch(sys.argv[2]))
     if len(sys.argv) < 4 or sys.argv[1] not in ways:

@@ -96,11 +96,14 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="48x36 images: annotations dominate")
     parser.add_argument("--rich", action="store_true", help="add keypoints, captions, attributes")
     parser.add_argument("--megabytes", type=int, default=0, help="pad each image to this size")
+    parser.add_argument("--large", action="store_true", help="12-megapixel photographs")
+    parser.add_argument("--week", type=int, default=0, help="other pictures under the same names")
+    parser.add_argument("--classes", type=int, default=80, help="how many are declared")
     args = parser.parse_args()
 
-    rng = np.random.default_rng(0)
-    sizes = [(48, 36)] if args.tiny else SIZES
-    pool = [picture(rng, sizes[i % len(sizes)]) for i in range(POOL)]
+    rng = np.random.default_rng(args.week)
+    sizes = [(48, 36)] if args.tiny else [(4000, 3000)] if args.large else SIZES
+    pool = [picture(rng, sizes[i % len(sizes)]) for i in range(8 if args.large else POOL)]
     (args.out / "world_images").mkdir(parents=True)
     images, annotations = [], []
     with open(args.out / "metadata.csv", "w", newline="") as file:
@@ -109,7 +112,7 @@ def main() -> None:
         for i in range(args.images):
             image_id, (width, height) = i * 5 + 9, sizes[i % len(sizes)]
             name = f"{image_id:012d}.jpg"
-            jpeg = padded(with_comment(pool[i % POOL], name.encode()), args.megabytes, rng)
+            jpeg = padded(with_comment(pool[i % len(pool)], name.encode()), args.megabytes, rng)
             (args.out / "world_images" / name).write_bytes(jpeg)
             images.append(
                 {
@@ -138,7 +141,7 @@ def main() -> None:
         "annotations": annotations,
         "categories": [
             {"supercategory": f"group {i % 12}", "id": i * 9 // 8 + 1, "name": f"class {i}"}
-            for i in range(80)
+            for i in range(args.classes)
         ],
     }
     if args.rich:

@@ -28,6 +28,9 @@ SOURCES = {
     "annotations": "--images 118287 --tiny",
     "rich annotations": "--images 118287 --tiny --rich",
     "50,000 photographs": "--images 50000",
+    "a week": "--images 1183 --tiny --week 1",
+    "a week with a new class": "--images 1183 --tiny --week 2 --classes 81",
+    "12-megapixel photographs": "--images 60 --large",
     "400 images of 25 MB": "--images 400 --megabytes 25",
 }
 
@@ -118,6 +121,26 @@ class Bench:
         sizes = [sum(f.stat().st_size for f in s.glob("*.json")) / 1e6 for s in (source, rich)]
         print(f"\nJSON: {sizes[0]:.0f} MB, and {sizes[1]:.0f} MB in the rich variant.")
 
+    def growth(self) -> None:
+        source, week, novel = map(self.source, ("annotations", "a week", "a week with a new class"))
+        add, out = (*COCOSHARD, "add", "--quiet", self.out), self.out
+        for _ in range(self.repeats):
+            self.build("`build`", (*COCOSHARD, "build"), source)
+            self.time("1% more, into what `build` made", (*add, week), [out, week])
+            self.time("the first `add`", (*add, source), [source], out)
+            self.time("1% more", (*add, week), [week])
+            self.time("1% more, with a new class", (*add, novel), [out, novel])
+        self.report("Growth")
+
+    def shrinking(self) -> None:
+        source = self.source("12-megapixel photographs")
+        build = (*COCOSHARD, "build", "--quiet", "--max-side", "1024")
+        for _ in range(self.repeats):
+            self.build("`build --max-side 1024`", build, source)
+            self.build("the same with one worker", (*build, "--workers", "1"), source)
+            self.build("Pillow's `open`, `resize` and `save`", (*BASELINE, "shrink"), source)
+        self.report("Shrinking")
+
     def yolo(self) -> None:
         python, panlabel = self.converters / "bin/python", self.converters / "bin/panlabel"
         if not panlabel.exists():
@@ -186,7 +209,7 @@ class Bench:
 
 
 def main() -> None:
-    lanes = ["photographs", "annotations", "yolo", "scale", "s3"]
+    lanes = ["photographs", "annotations", "growth", "shrinking", "yolo", "scale", "s3"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lanes", nargs="*", default=lanes, help=f"any of {', '.join(lanes)}")
     parser.add_argument("--repeats", type=int, default=3)

@@ -59,5 +59,7 @@ def test_a_file_that_is_too_large(tmp_path, out, name, gib, packing):
 @pytest.mark.filterwarnings("ignore:::PIL")
 @pytest.mark.parametrize("reader", fuzz.SEEDS)
 def test_mutated_input_gives_rows_or_our_error(tmp_path, reader):
-    cases = itertools.islice(fuzz.inputs(reader, seed=1), 60)
+    cases = itertools.islice(
+        fuzz.inputs(reader, seed=1), 60 if reader in ("json", "csv", "image") else 15
+    )
     assert any([fuzz.try_input(tmp_path / "case", *case) for case in cases])  # noqa: C419

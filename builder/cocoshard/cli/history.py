@@ -27,10 +27,10 @@ _FORMATS = click.Choice(["parquet", "arrow", "both"])
 )
 @writing_options
 def build(as_json: bool, **options: Any) -> None:
-    """Build a dataset from COCO, or bring one up to date.
+    """Build a dataset from a source, or bring one up to date.
 
-    SOURCE is a folder, a zip or a JSON file. OUTPUT is a folder, a URL such as s3://bucket/coco,
-    or hf://datasets/ORG/NAME.
+    SOURCE is COCO, YOLO, VOC or LabelMe in a folder or a zip, or any detection dataset. OUTPUT is
+    a folder, a URL such as s3://bucket/coco, or hf://datasets/ORG/NAME.
 
     \b
     Example:

@@ -98,10 +98,11 @@ def build(
     quiet: bool = False,
     **keywords: Unpack[RowKeywords],
 ) -> BuildResult:
-    """Build a dataset from a COCO source, or bring one up to date.
+    """Build a dataset from a source, or bring one up to date.
 
     Args:
-        source: A folder, archive or JSON file; local, `s3://`, another fsspec URL or http(s).
+        source: COCO, YOLO, VOC or LabelMe files, or a dataset, which may be the output itself. It
+            may be local, an fsspec URL, http(s), on the Hub, or a `datasets` object.
         output: A folder, an fsspec URL, or `hf://datasets/ORG/NAME` to build and push.
         format: Parquet, Arrow for `load_from_disk`, or both. A format once written is kept up.
         max_shard_size: Such as "500MB", the default. A rebuild keeps the last one given.

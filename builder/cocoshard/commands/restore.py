@@ -29,8 +29,10 @@ class RestoreResult:
         notes: Advice, which fails nothing.
 
     Example:
-        >>> print(cocoshard.restore("grown").summary)  # doctest: +SKIP
-        no images added, 4 changed, 38 removed; class removed: goat
+        >>> built = cocoshard.build("my-coco", "undone")
+        >>> shrunk = cocoshard.build("undone", "undone", max_side=64)
+        >>> cocoshard.restore("undone").summary
+        'no images added, 40 changed, none removed'
     """
 
     output: str
@@ -62,7 +64,7 @@ def restore(
         quiet: Show no progress bars.
 
     Example:
-        >>> result = cocoshard.restore("grown", version=1)
+        >>> result = cocoshard.restore("out", version=1)
     """
     place, number = split_version(dataset, storage_options)
     if version is not None and (type(version) is not int or number not in (None, version)):

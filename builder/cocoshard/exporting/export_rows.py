@@ -28,6 +28,8 @@ from cocoshard.schema.arrays import rows_of
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore, clear_partial_files
 
+_MOST_ROWS = 1024
+
 
 class ChosenRows:
     def __init__(self, dataset: Dataset, split: str | None, where: Sequence[Condition]) -> None:
@@ -150,5 +152,7 @@ def _batches(chosen: ChosenRows, columns: list[str] | None) -> Iterator[tuple[st
             if isinstance(dataset.store, LocalStore) and "image.path" not in (columns or ()):
                 require_whole(dataset.store, shard.files[dataset.manifest.main_format])
             for batch in dataset.batches(shard, columns):
-                yield shard.split, chosen.filter(batch)
+                # A batch with no images has many rows, which are far larger as Python values.
+                for start in range(0, batch.num_rows, _MOST_ROWS):
+                    yield shard.split, chosen.filter(batch.slice(start, _MOST_ROWS))
                 advance(batch.num_rows)

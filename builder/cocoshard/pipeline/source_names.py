@@ -15,7 +15,8 @@ from cocoshard.files.tree import path_parts
 _ARCHIVE = re.compile("|".join(f"{re.escape(end)}$" for end in (".zip", *TAR_SUFFIXES)), re.I)
 # Every export of a tool has a file of this name, so its folder tells more.
 _USUAL_FILE = re.compile(
-    r"((annotations?|coco|instances|default|labels|result|dataset|train|val|valid|test)|[\W_])*",
+    r"((annotations?|coco|instances|default|labels|result|dataset|data|obj|train|val|valid|test)"
+    r"|[\W_])*",
     re.I,
 )
 _UNUSABLE = re.compile(
@@ -35,8 +36,8 @@ def default_name(location: PathLike) -> str:
     else:
         text = os.path.abspath(os.path.expanduser(text))
     *folders, name = path_parts(as_unicode(text)) or [""]
-    if name.lower().endswith(".json"):
-        name = name[:-5]
+    if name.lower().endswith((".json", ".yaml", ".yml", ".data")):
+        name = name.rpartition(".")[0]
         while folders and _USUAL_FILE.fullmatch(name):
             name = folders.pop()
     # macOS spells accents apart, and the same folder must be the same source everywhere.
