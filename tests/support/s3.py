@@ -6,9 +6,12 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import s3fs
+
+from support.sources import snapshot, write_files
 
 IS_MINIO = bool(os.environ.get("COCOSHARD_TEST_S3"))
 
@@ -47,6 +50,8 @@ def s3_server():
 class Bucket:
     endpoint: str
     name: str
+    # By ETag. The tests that stop a build at every step would otherwise fetch each file every time.
+    _contents: dict = field(default_factory=dict, repr=False)
 
     @property
     def options(self):
@@ -68,5 +73,25 @@ class Bucket:
         return self.url(path)
 
     def download(self, path, folder):
-        self.fs.get(f"{self.name}/{path}/", f"{folder}/", recursive=True)
+        for name, tag in self._tags(path).items():
+            if tag not in self._contents:
+                self._contents[tag] = self.fs.cat_file(self.url(f"{path}/{name}"))
+            write_files(Path(folder), {name: self._contents[tag]})
         return folder
+
+    def mirror(self, folder, path):
+        """Make the files under `path` those of a folder, in as few requests as may be."""
+        files, tags = snapshot(folder), self._tags(path)
+        if extra := [{"Key": f"{path}/{name}"} for name in tags.keys() - files.keys()]:
+            self.fs.call_s3("delete_objects", Bucket=self.name, Delete={"Objects": extra})
+        for name, data in files.items():
+            if self._contents.get(tags.get(name)) != data:
+                reply = self.fs.call_s3(
+                    "put_object", Bucket=self.name, Key=f"{path}/{name}", Body=data
+                )
+                self._contents[reply["ETag"]] = data
+
+    def _tags(self, path):
+        page = self.fs.call_s3("list_objects_v2", Bucket=self.name, Prefix=f"{path}/")
+        assert not page["IsTruncated"]
+        return {item["Key"][len(path) + 1 :]: item["ETag"] for item in page.get("Contents", ())}

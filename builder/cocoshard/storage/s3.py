@@ -9,6 +9,7 @@ from typing import Any
 
 from cocoshard.base.concurrency import for_each, map_ahead
 from cocoshard.base.errors import MissingFileError, StorageError
+from cocoshard.base.version import VERSION
 from cocoshard.storage.bucket import BucketStore, Page
 from cocoshard.storage.faults import code_of, explained, status_of
 from cocoshard.storage.store import Stat
@@ -20,6 +21,8 @@ _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
 _CLIENT_CONFIG = {
     "max_pool_connections": 128,
+    # botocore otherwise composes its own twice for every request.
+    "user_agent": f"cocoshard/{VERSION}",
     # `Backoff` repeats requests; botocore's ten attempts would make a wrong endpoint take minutes
     # to report.
     "retries": {"total_max_attempts": 1},
