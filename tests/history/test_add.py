@@ -108,8 +108,9 @@ def test_a_later_source_relabels_and_an_earlier_one_cannot(week, out):
     }
 
     first = week("w1", Shot(1, [("cat", 7)], "test"), Shot(2, split="train"))
-    assert cocoshard.add(out, first).changes == NOTHING
-    assert seen_in(out)[1] == now
+    result = cocoshard.add(out, first)
+    assert (result.changes, seen_in(out)[1]) == (NOTHING, now)
+    assert "a source that came later has 1 image of it too" in result.notes[0]
     cocoshard.add(out, week("fixes", 5))
     assert seen_in(out)[1][:4] == ("w1", (("cat", 7),), "test", was[1].image_id)
     assert_given_back(out, first)

@@ -148,3 +148,14 @@ def test_every_command_takes_a_dataset(grown, tmp_path):
     assert cocoshard.load_dataset(grown, split="train", **options)["image_id"][:] == [1, 3]
     with pytest.raises(CocoshardError, match="is a built dataset"):
         cocoshard.check(grown, exif="stored")
+
+
+def test_a_dataset_is_not_added_to_itself_but_an_earlier_version_can_be(grown, tmp_path):
+    before = seen_in(grown)
+    with pytest.raises(CocoshardError, match="is the dataset itself"):
+        cocoshard.add(grown, grown)
+    cocoshard.add(grown, write_week(tmp_path / "w1", [Shot(1, [])]))
+    cocoshard.add(grown, f"{grown}@1")
+    assert {n: row[:4] for n, row in seen_in(grown).items()} == {
+        n: r[:4] for n, r in before.items()
+    }

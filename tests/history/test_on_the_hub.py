@@ -48,7 +48,8 @@ def test_a_repo_grows_and_goes_back(hub, client, repo, tmp_path):
     assert client.restore(url).version == 3
     assert owners(client, repo) == {1: (None, "cat"), 2: (None, "cat")}
     client.restore(url)
-    assert len(owners(client, repo)) == 3
+    assert client.build(url, url, where="category=owl").changes["removed"] == 2
+    assert owners(client, repo) == {2: ("w2", "owl")}
 
 
 def test_a_push_says_that_it_takes_away_what_was_added_on_the_hub(client, repo, tmp_path, out):

@@ -62,6 +62,14 @@ def test_an_add_merges_old_and_new_rows_on_a_cluster(cluster, bucket, tmp_path, 
         ("w2", (("owl", 5),)),
         ("w2", (("cat", 1),)),
     ]
+    monkeypatch.undo()
+    cocoshard.build(bucket.url("out"), bucket.url("small"), classes=["owl"], max_side=20, **options)
+    rows = parquet_rows(bucket.download("small", tmp_path / "small"))
+    assert [(r["width"], r["objects"]["bbox"]) for r in rows] == [
+        (20, []),
+        (20, [[2.5, 1, 2, 2.5]]),
+        (20, []),
+    ]
 
 
 def test_what_workers_cannot_reach_is_refused_before_any_work(cluster, shared_sample, bucket, out):

@@ -1,11 +1,9 @@
 """`cocoshard add`."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 from typing_extensions import Unpack
@@ -24,6 +22,9 @@ from cocoshard.base.progress import silenced
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import shown
 from cocoshard.commands.build import FORMATS, BuildResult, parse_settings, result_of
+from cocoshard.dataset.sources import source_views
+from cocoshard.files.listing import Listing
+from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.adding import Addition
 from cocoshard.pipeline.dask_runner import connected
 from cocoshard.pipeline.source_names import default_name, require_usable
@@ -69,10 +70,9 @@ def add(
     if format is not None:
         require_choice("format", format, list(FORMATS))
     options = SourceOptions.parse(keywords)
-    listings = {
-        own: partial(open_source, source, options, storage_options)
-        for own, source in _by_name(sources, name).items()
-    }
+    given = _as_list(sources, name)
+    if name is not None:
+        require_usable(name := unicodedata.normalize("NFC", str(name)), ())
     if to_split is not None and not re.search(r"\w", str(to_split)):
         raise UsageError(f"--to-split: {to_split!r} is not a name. Give one such as test.")
     split = to_split and split_name(to_split)
@@ -85,24 +85,38 @@ def add(
             dataset,
             storage_options,
             settings,
-            lambda update: Addition(update, listings, split).run(),
+            lambda update: Addition(
+                update, _listings(given, name, options, storage_options), split
+            ).run(),
         )
     return result_of(outcome)
 
 
-def _by_name(sources: Any, name: str | None) -> dict[str, Any]:
+def _as_list(sources: Any, name: str | None) -> list[Any]:
     given = list(sources) if isinstance(sources, list | tuple | Iterator) else [sources]
     if not given:
         raise UsageError("There is no source to add. Name at least one.")
     if name is not None and len(given) > 1:
         raise UsageError(f"--name is for one source, and there are {len(given)}. Add each alone.")
-    found: dict[str, Any] = {}
+    return given
+
+
+def _listings(
+    given: Sequence[Any], name: str | None, options: SourceOptions, storage: StorageOptions
+) -> dict[str, Listing]:
+    """By name. A dataset of several sources brings each under its own."""
+    found: dict[str, Listing] = {}
     for source in given:
-        own = default_name(source) if name is None else unicodedata.normalize("NFC", str(name))
-        require_usable(own, found)
-        if os.fspath(found.setdefault(own, source)) != os.fspath(source):
-            raise UsageError(
-                f"{found[own]} and {source} would both be called {shown(own)}, and one would "
-                "replace the other. Add each alone, with --name."
-            )
+        listing = open_source(source, options, storage)
+        parts = {name or default_name(listing.location): listing}
+        if isinstance(listing, DatasetListing) and (views := source_views(listing.dataset)):
+            if name:
+                raise UsageError(f"{source} has sources that keep their names. Leave out --name.")
+            parts = {n: replace(listing, dataset=v) for n, v in views.items() if v.manifest.shards}
+        for own, part in parts.items():
+            if found.setdefault(own, part).location != part.location:
+                raise UsageError(
+                    f"{found[own].location} and {part.location} would both be called {shown(own)}, "
+                    "and one would replace the other. Add each alone, with --name."
+                )
     return found

@@ -29,7 +29,8 @@ from cocoshard.formats.protocols import Request
 from cocoshard.formats.registry import LAYOUTS
 from cocoshard.formats.yolo.writer import TASKS
 from cocoshard.join.dataset_source import DatasetListing
-from cocoshard.pipeline.building import require_apart, run_build
+from cocoshard.pipeline.building import run_build
+from cocoshard.pipeline.overlaps import require_apart
 from cocoshard.pipeline.sources import open_source
 from cocoshard.pipeline.updating import BuildSettings
 from cocoshard.storage.faults import explained

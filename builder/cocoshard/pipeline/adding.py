@@ -1,96 +1,53 @@
 """An `add`, from listed sources to a published commit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem, Report
-from cocoshard.base.text import listed, shown
-from cocoshard.base.values import Record, dumps
+from cocoshard.base.text import counted, listed, shown
 from cocoshard.dataset.features import features_of, schema_of
-from cocoshard.dataset.integrity import require_all_rows
-from cocoshard.dataset.manifest import AddedSource, Manifest, Shard
-from cocoshard.dataset.opening import Dataset, StoredProblem
-from cocoshard.dataset.row_index import SCHEMA, Indexing, decode_index
-from cocoshard.dataset.sources import in_folder, merged_origin, own_tables, source_views
+from cocoshard.dataset.manifest import AddedSource, Manifest
+from cocoshard.dataset.opening import StoredProblem
+from cocoshard.dataset.row_index import Indexing
+from cocoshard.dataset.sources import SourceView, in_folder, merged_origin, own_tables
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import has_column
-from cocoshard.pipeline.building import require_apart, require_outside
 from cocoshard.pipeline.curating import shrinking_notes
+from cocoshard.pipeline.held import Held
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
 from cocoshard.pipeline.new_ids import IdCounter
 from cocoshard.pipeline.origin import origin_of
+from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.placing import Arrival, Placer
 from cocoshard.pipeline.planning import Runner, gather_shards
 from cocoshard.pipeline.prepare import arrange, curated, renamed_before
 from cocoshard.pipeline.rebuilds import mention_forgotten_options, require_only_copies_stay
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
-from cocoshard.pipeline.source_names import UNNAMED, is_usable, require_usable
+from cocoshard.pipeline.source_names import require_usable
 from cocoshard.pipeline.sources import read_any
-from cocoshard.pipeline.updating import BuildOutcome, Contents, Update, leak_notes
+from cocoshard.pipeline.updating import BuildOutcome, Staged, Update, leak_notes
+from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.labels import extend_labels, mention_look_alikes
 from cocoshard.schema.merged import merged_schema
 from cocoshard.schema.widening import InexactError
 
 
-@dataclass(frozen=True)
-class _Held:
-    """What a dataset holds, as if each of its sources had been added."""
-
-    sources: dict[str, AddedSource]
-    shards: tuple[Shard, ...]
-    index: pa.Table
-    tables: dict[str, Record]
-    problems: list[StoredProblem]
-    # The name that its source is given, if `build` made it.
-    built_source: str | None = None
-
-
-def _held_by(dataset: Dataset | None) -> _Held:
-    if dataset is None:
-        return _Held({}, (), SCHEMA.empty_table(), {}, [])
-    manifest, index = dataset.manifest, dataset.row_index
-    if subclass := manifest.origin.subclass:
-        raise subclass.refusal(
-            dataset.store.url, "which new rows would not go through. Add to another dataset."
-        )
-    require_all_rows(dataset)
-    problems = []
-    with suppress(DatasetError, MissingFileError):  # No row depends on them.
-        problems = dataset.problems()
-    if manifest.sources:
-        sources = {source.name: source for source in manifest.sources}
-        return _Held(sources, manifest.shards, index, dataset.tables(), problems)
-    name = manifest.origin.name if is_usable(manifest.origin.name) else UNNAMED
-    source = AddedSource(name, "", features_of(dataset.schema(), ()), manifest.origin)
-    owners = pa.array([name] * len(index), pa.string())
-    return _Held(
-        {name: source},
-        tuple(msgspec.structs.replace(s, source_keys={name: s.key}) for s in manifest.shards),
-        index.set_column(SCHEMA.get_field_index("source_name"), "source_name", owners),
-        in_folder(dataset.tables(), name),
-        [(replace(problem, source=name), key) for problem, key in problems],
-        name,
-    )
-
-
 class Addition:
     def __init__(
-        self, update: Update, sources: Mapping[str, Callable[[], Listing]], to_split: str | None
+        self, update: Update, listings: Mapping[str, Listing], to_split: str | None
     ) -> None:
-        self._update, self._to_split, self._held = update, to_split, _held_by(update.old)
-        listings = dict(_by_source(sources))
+        self._update, self._to_split, self._held = update, to_split, Held.by(update.old)
         self._given = list(listings)
         self._sources, self._tables = dict(self._held.sources), dict(self._held.tables)
         self._class_names = tuple(update.old.manifest.class_names if update.old else ())
@@ -102,6 +59,7 @@ class Addition:
             require_usable(name, [*self._sources, *listings])
             known = self._sources.get(name)
             require_apart(listing, update.transaction.store, [])
+            _require_another(listing, update)
             update.notes += (f"{name}: {note}" for note in listing.notes)
             if known and known.fingerprint == listing.fingerprint():
                 continue
@@ -117,12 +75,7 @@ class Addition:
 
     def run(self) -> BuildOutcome:
         update, previous = self._update, self._update.transaction.previous
-        if (
-            previous
-            and not self._listings
-            and previous.formats == update.formats
-            and all(map(update.transaction.is_in_place, previous.files()))
-        ):
+        if previous and not self._listings and self._is_whole(previous):
             return self._leave(previous)
         with update.runner(list(self._listings.values())) as runner:
             read = {name: self._read(name, listing) for name, listing in self._listings.items()}
@@ -139,7 +92,13 @@ class Addition:
                 try:
                     return self._write(arrivals, placer, text_columns, runner)
                 except InexactError as error:  # Only the values show it.
+                    if str(error) in text_columns:
+                        raise
                     text_columns = (*text_columns, str(error))
+
+    def _is_whole(self, previous: Manifest) -> bool:
+        is_in_place = self._update.transaction.is_in_place
+        return previous.formats == self._update.formats and all(map(is_in_place, previous.files()))
 
     def _leave(self, previous: Manifest) -> BuildOutcome:
         self._update.notes += self._source_notes()
@@ -150,6 +109,17 @@ class Addition:
 
     def _source_notes(self) -> list[str]:
         return [f"{n}: {note}" for n in self._given for note in self._sources[n].origin.notes]
+
+    def _row_notes(self, index: pa.Table) -> Iterator[str]:
+        covered = Counter(index["covered"].combine_chunks().flatten().to_pylist())
+        for name, listing in self._listings.items():
+            own = index.filter(pc.equal(index[SOURCE_NAME], name))
+            yield from (f"{name}: {n}" for n in shrinking_notes(listing.options.curation, own))
+            if covered[name]:
+                yield (
+                    f"{name}: a source that came later has {counted(covered[name], 'image')} of "
+                    "it too, and the rows have that one's annotations."
+                )
 
     def _read(self, name: str, listing: Listing) -> Source:
         if known := self._sources.get(name):
@@ -221,15 +191,18 @@ class Addition:
         plans = [item for item in planned if isinstance(item, ShardPlan)]
         gathered = gather_shards(update.transaction, plans, None, runner)
         results = dict(zip(plans, gathered.shards, strict=True))
-        shards, index = self._spliced(planned, results)
-        problems = self._stored_problems(shards, gathered.shards)
+        shards, index = held.spliced(planned, results)
+        problems = held.problems_left(shards, self._listings)
+        problems += [(problem, None) for problem in self._problems]
+        for result in gathered.shards:
+            problems += [(p, result.shard.source_keys[str(p.source)]) for p in result.problems]
         with update.discarding():
             update.require_no_problems(self._own(problems))
             for arrival in arrivals:
                 self._require_rows(arrival, index, problems)
         for arrival in arrivals:
             require_unchanged(arrival.prepared.source.inputs)
-        contents = Contents(
+        contents = Staged(
             features,
             merged_origin(sources, leak_notes(index)),
             shards,
@@ -239,15 +212,11 @@ class Addition:
             self._sheet(plans, gathered.shards),
             placer.groups,
         )
-        if update.old and self._is_old_news(update.old, contents):
+        previous = update.transaction.previous
+        if previous and self._is_whole(previous) and held.equals(contents, sources):
             update.transaction.discard()
-            return self._leave(update.old.manifest)
-        update.notes += [*self._source_notes(), *_type_notes(schemas)]
-        for name, listing in self._listings.items():
-            own = index.filter(pc.equal(index["source_name"], name))
-            update.notes += (
-                f"{name}: {note}" for note in shrinking_notes(listing.options.curation, own)
-            )
+            return self._leave(previous)
+        update.notes += [*self._source_notes(), *schemas.notes(), *self._row_notes(index)]
         return update.commit(
             f"add {listed(self._listings or self._given, 4)}",
             contents,
@@ -258,38 +227,6 @@ class Addition:
             next_ids=ids.next,
             text_columns=text_columns,
         )
-
-    def _spliced(
-        self, planned: Sequence[ShardPlan | Shard], results: Mapping[ShardPlan, ShardResult]
-    ) -> tuple[tuple[Shard, ...], pa.Table]:
-        old, start = {}, 0
-        for shard in self._held.shards:
-            old[shard.split, shard.label] = self._held.index.slice(start, shard.rows)
-            start += shard.rows
-        shards, parts = [], [SCHEMA.empty_table()]
-        for item in planned:
-            if isinstance(item, Shard):
-                shards.append(item)
-                parts.append(old[item.split, item.label])
-            else:
-                shards.append(results[item].shard)
-                parts.append(decode_index(results[item].index))
-        return tuple(shards), pa.concat_tables(parts)
-
-    def _stored_problems(
-        self, shards: Sequence[Shard], results: Sequence[ShardResult]
-    ) -> list[StoredProblem]:
-        """A shard's problems are found only when its source's rows arrive, and then stay."""
-        keys = {pair for shard in shards for pair in shard.source_keys.items()}
-        problems: list[StoredProblem] = [
-            (problem, key)
-            for problem, key in self._held.problems
-            if ((problem.source, key) in keys if key else problem.source not in self._listings)
-        ]
-        problems += [(problem, None) for problem in self._problems]
-        problems += [(p, r.shard.source_keys[str(p.source)]) for r in results for p in r.problems]
-        rank = {name: number for number, name in enumerate(self._sources)}
-        return sorted(problems, key=lambda pair: rank[str(pair[0].source)])
 
     def _require_rows(
         self, arrival: Arrival, index: pa.Table, stored: Sequence[StoredProblem]
@@ -311,61 +248,15 @@ class Addition:
             return self._update.old.contact_sheet() if self._update.old else None
         return None
 
-    def _is_old_news(self, old: Dataset, contents: Contents) -> bool:
-        """As when an export was only downloaded again, which is no reason for a version."""
 
-        def essence(
-            shards: Sequence[Shard],
-            sources: Iterable[AddedSource],
-            problems: Sequence[StoredProblem],
-        ) -> object:
-            files = [(shard.split, shard.files) for shard in shards if shard.rows]
-            origins = [
-                (s.name, s.features, msgspec.structs.replace(s.origin, name="", notes=()))
-                for s in sources
-            ]
-            return files, origins, Counter(problem for problem, _ in problems)
-
-        held = self._held
-        return (
-            all(map(self._update.transaction.is_in_place, old.manifest.files()))
-            and essence(contents.shards, self._sources.values(), contents.problems)
-            == essence(held.shards, old.manifest.sources, held.problems)
-            and dumps(contents.tables) == dumps(held.tables)
+def _require_another(listing: Listing, update: Update) -> None:
+    if isinstance(listing, DatasetListing) and update.old:
+        dataset = (
+            listing.dataset.whole if isinstance(listing.dataset, SourceView) else listing.dataset
         )
-
-
-def _by_source(sources: Mapping[str, Callable[[], Listing]]) -> Iterator[tuple[str, Listing]]:
-    """A dataset of several sources brings each under its own name."""
-    seen = set[str]()
-    for name, list_files in sources.items():
-        found = {name: (listing := list_files())}
-        if isinstance(listing, DatasetListing) and (views := source_views(listing.dataset)):
-            found = {n: replace(listing, dataset=v) for n, v in views.items() if v.manifest.shards}
-        if twice := seen & found.keys():
-            raise UsageError(f"Two of the sources are called {listed(twice)}. Add each alone.")
-        seen |= found.keys()
-        yield from found.items()
-
-
-def _type_notes(schemas: Schemas) -> Iterator[str]:
-    """Of the columns that this run makes text."""
-    for field in schemas.merged:
-        now, before = (
-            {n: s.field(field.name).type for n, s in own.items() if field.name in s.names}
-            for own in (schemas.own, schemas.old)
-        )
-        typed = [name for name, kind in now.items() if kind != pa.string()]
-        if (
-            field.type == pa.string()
-            and field.name != "image_id"
-            and typed
-            and now != before
-            and len(set(before.values())) < 2
-        ):
-            other = next((name for name, kind in now.items() if kind != now[typed[0]]), None)
-            if other:
-                yield (
-                    f"The column {shown(field.name)} is text, since it is {now[typed[0]]} in "
-                    f"{typed[0]} and {now[other]} in {other}. An export gives each its own values."
-                )
+        is_latest = dataset.manifest.generation == update.old.manifest.generation
+        if is_latest and is_same_place(dataset.store, update.transaction.store):
+            raise UsageError(
+                f"{listing.location} is the dataset itself. Leave it out of the sources; to curate "
+                "it in place, give it to `cocoshard build` as both source and output."
+            )

@@ -1,22 +1,19 @@
 """A build, from a listed source to a published commit."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
+from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.problems import Problem
 from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
-from cocoshard.dataset import paths
 from cocoshard.dataset.manifest import (
     Manifest,
     NextIds,
@@ -32,10 +29,11 @@ from cocoshard.files.cache import is_known_as_same, remember_as_same
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import require_unchanged
 from cocoshard.join.dataset_source import DatasetListing
-from cocoshard.join.source import Source, no_rows_error
+from cocoshard.join.source import no_rows_error
 from cocoshard.join.splits import missing_classes
 from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.origin import curated_origin, origin_of
+from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.planning import (
     Byproducts,
     Runner,
@@ -52,13 +50,11 @@ from cocoshard.pipeline.sources import read_any
 from cocoshard.pipeline.updating import (
     BuildOutcome,
     BuildSettings,
-    Contents,
+    Staged,
     Update,
     leak_notes,
     run_update,
 )
-from cocoshard.storage.local import LocalStore
-from cocoshard.storage.store import Store
 
 
 def run_build(
@@ -78,7 +74,7 @@ class _Build:
     def __init__(self, update: Update, listing: Listing) -> None:
         self.update, self.listing, self.old = update, listing, update.old
         self.dataset = dataset = listing.dataset if isinstance(listing, DatasetListing) else None
-        self.is_in_place = bool(dataset and _is_same_place(dataset.store, update.transaction.store))
+        self.is_in_place = bool(dataset and is_same_place(dataset.store, update.transaction.store))
         if not self.is_in_place:
             _require_nothing_added(update.old, is_copy=bool(dataset))
         if dataset:
@@ -167,7 +163,7 @@ class _Build:
             self.listing,
             [*prepared.notes, *shrinking_notes(source.options.curation, index), *leak_notes(index)],
         )
-        contents = Contents(
+        contents = Staged(
             features,
             rewriter.origin(origin) if rewriter else origin,
             shards,
@@ -183,7 +179,7 @@ class _Build:
             contents, more = self._with_sources(contents, self.dataset.manifest)
         return update.commit("build", contents, gathered.written, problems, **more)
 
-    def _with_sources(self, contents: Contents, old: Manifest) -> tuple[Contents, dict[str, Any]]:
+    def _with_sources(self, contents: Staged, old: Manifest) -> tuple[Staged, dict[str, Any]]:
         """A copy of a dataset of several sources takes an `add` as that does."""
         names, start, shards = contents.index.select(["source_name", "covered"]), 0, []
         for shard in contents.shards:
@@ -209,14 +205,6 @@ class _Build:
         return replace(contents, shards=tuple(shards), problems=problems), more
 
 
-def _is_same_place(first: Store, second: Store) -> bool:
-    # A draft stands for a repo.
-    repos = [getattr(store, "repo", None) for store in (first, second)]
-    if all(repos):
-        return len({repo.address.repo_id for repo in repos if repo}) == 1
-    return _real(first.url, second).rstrip("/") == _real(second.url, second).rstrip("/")
-
-
 def _own_options(old: Dataset, source: Dataset | None) -> Origin:
     """Those that the last build was given, and not those that its source had been through."""
     origin = old.manifest.origin
@@ -235,34 +223,3 @@ def _require_nothing_added(old: Dataset | None, is_copy: bool) -> None:
             f"sources ({names}). Use `cocoshard add` to add a source or to replace one, or build "
             "into a new folder."
         )
-
-
-def _real(url: str, store: Store) -> str:
-    return os.path.realpath(url) if isinstance(store, LocalStore) and "://" not in url else url
-
-
-def require_apart(listing: Listing, store: Store, arrow_splits: Iterable[str] | None) -> None:
-    """None is for an export, which has no folders of its own."""
-    folders = [""] if arrow_splits is None else ["", paths.DATA, *arrow_splits]
-    written = [_real(store.locate(folder), store) for folder in folders]
-    if listing.root_url and _real(listing.root_url, store) in written:
-        raise _in_the_source(store, "the source folder")
-
-
-def require_outside(listing: Listing, store: Store, source: Source) -> None:
-    """An output may lie in the source, but not in a folder whose files are read."""
-    root, output = (
-        _real(url, store).replace(os.sep, "/") + "/" for url in (listing.root_url, store.url)
-    )
-    if listing.root_url and output.startswith(root):
-        inside = output[len(root) :]
-        for entry in chain(source.inputs, source.rows.image_files):
-            if entry.path.startswith(inside):
-                raise _in_the_source(store, f"the source folder that holds {entry.path}")
-
-
-def _in_the_source(store: Store, where: str) -> UsageError:
-    return UsageError(
-        f"The output {store.url} would write in {where}, and cocoshard never does. Choose "
-        "another output, such as a new folder inside or beside the source."
-    )

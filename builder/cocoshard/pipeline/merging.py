@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from cocoshard.base.problems import Report
 from cocoshard.base.progress import Advance, ignore
+from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.row_index import FileKeys
 from cocoshard.dataset.stored_rows import StoredRows
@@ -52,6 +53,22 @@ class Schemas:
     old: dict[str, pa.Schema]
     # The name of the one source of old rows that `build` wrote, and that do not name it.
     built_source: str | None
+
+    def notes(self) -> Iterator[str]:
+        """Of the columns that become text now."""
+        texts = (f.name for f in self.merged if f.type == pa.string() and f.name != "image_id")
+        for column in texts:
+            now, before = (
+                {s.field(column).type: n for n, s in reversed(own.items()) if column in s.names}
+                for own in (self.own, self.old)
+            )
+            if len(now) > 1 >= len(before):
+                kinds = " and ".join(f"{kind} in {name}" for kind, name in reversed(now.items()))
+                yield (
+                    f"The column {shown(column)} is text, since it is {kinds}. An export "
+                    "gives each "
+                    "its own values."
+                )
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,7 +74,7 @@ class BuildOutcome:
 
 
 @dataclass(frozen=True)
-class Contents:
+class Staged:
     """All that a commit holds, once its shards are staged."""
 
     features: Record
@@ -149,7 +149,7 @@ class Update:
         return self._outcome(transaction.finish(manifest), 0, problems, changes)
 
     def commit(
-        self, action: str, contents: Contents, written: int, problems: list[Problem], **more: Any
+        self, action: str, contents: Staged, written: int, problems: list[Problem], **more: Any
     ) -> BuildOutcome:
         """`more` are the manifest's other fields."""
         attach, old = self.transaction.attach, self.old
