@@ -33,7 +33,8 @@ def gcs_error(status, message):
 
 
 def azure_error(status, code):
-    return *s3_error(status, code, "no\nRequestId:1"), {"x-ms-error-code": code}
+    headers = {"x-ms-error-code": code, "Content-Type": "application/xml"}
+    return *s3_error(status, code, "no\nRequestId:1"), headers
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def azure_error(status, code):
         ("gcs", gcs_error(401, "Invalid Credentials"), r"not accepted \(Invalid Credentials\)"),
         ("gcs", gcs_error(403, "Billing is off"), r"access denied \(Billing is off\)"),
         ("gcs", gcs_error(400, "An invalid name"), "An invalid name"),
-        ("azure", azure_error(403, "AuthenticationFailed"), "credentials were not accepted"),
+        ("azure", azure_error(403, "AuthenticationFailed"), r"not accepted \(no\)"),
         ("azure", azure_error(403, "AuthorizationPermissionMismatch"), "access denied"),
         ("azure", azure_error(409, "BlobArchived"), "archive tier"),
     ],
@@ -54,7 +55,7 @@ def azure_error(status, code):
 def test_a_lasting_fault_is_told_and_not_tried_again(kind, reply, cause, out):
     with scripted_proxy(None, lambda _: reply) as (endpoint, requests):
         url, options = PLACES[kind](endpoint)
-        with pytest.raises(StorageError, match=f"^Cannot list {url}: .*{cause}") as error:
+        with pytest.raises(StorageError, match=f"^Cannot list {url}\\S*: .*{cause}") as error:
             cocoshard.build(url, out, storage_options=options)
     assert (len(requests), "\n" in str(error.value)) == (1, False)
 
