@@ -46,17 +46,19 @@ class Place:
     def build(self, version, **options):
         return cocoshard.build(self.sources[version], self.url, **OPTIONS | self.storage | options)
 
-    def clear(self):
-        if self.bucket and self.bucket.fs.exists(self.url):
-            self.bucket.fs.rm(self.url, recursive=True)
+    def set_to(self, folder):
+        """Give the output a folder's files; none, if there is no such folder."""
         shutil.rmtree(self.tmp_path / "out", ignore_errors=True)
+        if self.bucket:
+            self.bucket.mirror(folder, "out")
+        elif folder.exists():
+            shutil.copytree(folder, self.url)
 
     def folder(self):
         """A bucket is copied, since `load_from_disk` keeps its first download for the process."""
         if self.bucket:
             shutil.rmtree(self.tmp_path / "out", ignore_errors=True)
-            if self.bucket.fs.exists(self.url):
-                self.bucket.download("out", self.tmp_path / "out")
+            self.bucket.download("out", self.tmp_path / "out")
         return self.tmp_path / "out"
 
     def has(self, path):
@@ -94,35 +96,44 @@ def fail_from(patch, place, k):
 def test_a_store_that_fails_at_any_operation(tmp_path, where, change, record_property):
     if where and not IS_MINIO:
         pytest.skip("takes minutes on moto; .ci/run does it on MinIO")
-    place, judged = Place(tmp_path, where), set()
+    place, judged = Place(tmp_path, where, count=2 if where else 4), set()
     old, new = place.rows
     act = {"write_state": lambda: cocoshard.write_state(place.url, **place.storage)}.get(
         change, lambda: place.build(1, workers=1)
     )
 
     def is_new_state():
+        # A manifest and a lease hold their times.
         files = snapshot(place.folder()).items()
-        state = frozenset(item for item in files if "/manifests/" not in item[0])
+        state = frozenset(
+            (path, "/manifests/" in path or data) for path, data in files if "lease-" not in path
+        )
         return state not in judged and not judged.add(state)
 
+    # Copying the first state into place costs a fraction of building it again.
+    first = tmp_path / "first"
+    if change != "first build":
+        version, form = (0, "both") if change == "rebuild" else (1, "parquet")
+        cocoshard.build(place.sources[version], first, **OPTIONS | {"format": form})
+    has_written = True
     for k in itertools.count(1):
-        place.clear()
-        if change != "first build":
-            place.build(0) if change == "rebuild" else place.build(1, format="parquet")
+        if has_written:
+            place.set_to(first)
         with pytest.MonkeyPatch.context() as patch:
             operations = fail_from(patch, place, k)
             try:
                 act()
             except cocoshard.CocoshardError:
-                pass
+                has_written = bool({*WRITES, "workspace"} & set(operations[: k - 1]))
             else:
                 assert len(operations) < k, "a failure was swallowed"
                 break
-        if is_new_state():
+        if has_written and is_new_state():
             assert_no_mixture(tmp_path / "out", new, *[old] * (change == "rebuild"))
-        act()
-        if is_new_state():
-            assert_finished(tmp_path / "out", new)
+            act()
+            if is_new_state():
+                assert_finished(tmp_path / "out", new)
+    assert len(judged) > 15
     assert k > 30
     record_property("stopping points", k - 1)
 
@@ -191,11 +202,7 @@ class Growing(Place):
             self.words, self.generation = ["restore", self.url, "--version", 1], 3
 
     def reset(self):
-        self.clear()
-        if self.bucket:
-            self.bucket.upload(self.start, "out")
-        else:
-            shutil.copytree(self.start, self.url)
+        self.set_to(self.start)
 
     def act(self):
         if self.change == "add":
