@@ -131,6 +131,8 @@ def farm(tmp_path):
         (["country=KE", "country=UG", "depth<10"], [0, 2]),
         ({"country": ["UG", None]}, [2, 3]),
         ("country!=KE", [2, 3]),
+        ("country !== KE", [2, 3]),
+        (["country == UG", "depth==2.5"], [2]),
         (["depth > 2.5", "depth<=9"], [0]),
         ("day>=2026-01-01", [0, 1]),
         ("category=dog", [1, 2]),

@@ -18,6 +18,7 @@ from support.sources import (
     edit_json,
     image,
     snapshot,
+    write_files,
     write_source,
 )
 from support.weeks import Shot, class_names, column, png, seen_in, write_week
@@ -110,7 +111,7 @@ def test_a_later_source_relabels_and_an_earlier_one_cannot(week, out):
     first = week("w1", Shot(1, [("cat", 7)], "test"), Shot(2, split="train"))
     result = cocoshard.add(out, first)
     assert (result.changes, seen_in(out)[1]) == (NOTHING, now)
-    assert "a source that came later has 1 image of it too" in result.notes[0]
+    assert "A source that came later has 1 image of it too" in result.notes[0]
     cocoshard.add(out, week("fixes", 5))
     assert seen_in(out)[1][:4] == ("w1", (("cat", 7),), "test", was[1].image_id)
     assert_given_back(out, first)
@@ -403,3 +404,106 @@ def test_the_commands_tell_what_changed(week, out):
         ("changed", 1),
         ("added", 2),
     ]
+
+
+@pytest.mark.parametrize("lost", ["images/a.png", "labels/b.txt"])
+def test_a_yolo_or_voc_source_that_lost_a_file_replaces_nothing(tmp_path, out, lost):
+    files = {f"images/{stem}.png": png(n) for n, stem in enumerate("ab")}
+    if lost.startswith("images"):
+        files |= {"classes.txt": "cat", **{f"labels/{s}.txt": "0 .5 .5 .2 .2" for s in "ab"}}
+    else:
+        files |= {f"labels/{stem}.xml": "<annotation></annotation>" for stem in "ab"}
+    source = write_files(tmp_path / "w1", files)
+    cocoshard.add(out, source)
+    next(source.glob(lost.replace(".txt", ".xml"))).unlink()
+    with pytest.raises(CocoshardError, match="would lose 1 row"):
+        cocoshard.add(out, source)
+    assert cocoshard.add(out, source, allow_loss=True).changes["removed"] == 1
+
+
+def test_one_class_with_two_lists_of_keypoints_is_a_problem(week, out, tmp_path):
+    sources = [week(f"w{n}", Shot(n, [("cat", 1), ("dog", 9)])) for n in (0, 1)]
+    for source, points in zip(sources, (["nose", "tail"], ["tail", "nose"]), strict=True):
+        edit_json(
+            source / "_annotations.coco.json",
+            lambda d, own=points: [
+                c.update(keypoints=own if c["id"] == 1 else ["eye"]) for c in d["categories"]
+            ],
+        )
+    (problem,) = cocoshard.add(out, sources).details
+    assert (problem.code, problem.id, problem.source) == ("conflicting-category", "cat", "w1")
+    assert "other keypoints" in cocoshard.export(out, tmp_path / "merged", layout="coco").notes[0]
+    assert cocoshard.check(sources[0], rename={"dog": "cat"}).problems == {
+        "conflicting-category": 1
+    }
+
+
+def test_an_images_lists_of_classes_follow_the_merged_ids(week, out, tmp_path):
+    cocoshard.add(out, week("w1", Shot(1, [("cat", 1)])))
+    later = week("w2", Shot(2, [("fox", 1)]), Shot(3, [("cat", 1)]))
+    edit_json(
+        later / "_annotations.coco.json", lambda d: d["images"][1].update(neg_category_ids=[1])
+    )
+    cocoshard.add(out, later)
+    cocoshard.export(out, tmp_path / "merged", layout="coco")
+    truth = COCO(tmp_path / "merged/annotations/instances_train.json")
+    assert [truth.cats[own]["name"] for own in truth.imgs[3]["neg_category_ids"]] == ["fox"]
+
+
+def test_a_shrunk_copy_that_comes_back_relabelled_finds_its_row(week, out, tmp_path):
+    first = week("w1", 1)
+    cocoshard.add(out, first, max_side=20)
+    cocoshard.export(out, tmp_path / "export")
+    back = tmp_path / "export/w1"
+    edit_json(back / "_annotations.coco.json", lambda d: d["categories"][0].update(name="owl"))
+    assert cocoshard.add(out, back, name="fixed").changes == NOTHING | {"changed": 1}
+    assert cocoshard.add(out, week("w1", 1, first_id=3), max_side=20).rows == {"train": 1}
+    assert cocoshard.verify(out, against=first).differences == ()
+
+
+def test_annotations_that_cannot_be_kept_are_told_of_and_can_be_added_again(week, out):
+    first = week("w1", 1, 2)
+    cocoshard.add(out, first)
+    notes = cocoshard.add(out, week("w2", 1), max_side=20).notes
+    assert "w1: Its annotations of 1 image were not kept" in notes[-1]
+    assert cocoshard.add(out, week("w2", 3)).changes["removed"] == 1
+    cocoshard.add(out, first)
+    assert seen_in(out).keys() == {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("shots", "options", "note"),
+    [
+        ([7], {}, "w1: It has none of the 1 image of the source that had this name"),
+        ([1], {"to_split": "test"}, "--to-split moves no image"),
+        ([1], {"split_ratios": "train=50,test=50"}, "The split options are for new images"),
+        ([Shot(1, []), 2], {"name": "w2", "drop_empty": True}, "1 stay with another source's"),
+    ],
+)
+def test_what_may_surprise_gets_a_note(week, out, shots, options, note):
+    cocoshard.add(out, week("w1", 1))
+    assert any(note in found for found in cocoshard.add(out, week("w1", *shots), **options).notes)
+
+
+def test_a_week_without_the_wanted_class_stops_no_other(week, out):
+    weeks = [week("w1", Shot(1, [("dog", 1)])), week("w2", 2)]
+    for _ in range(2):
+        result = cocoshard.add(out, weeks, where="category=dog")
+        assert (result.rows, result.version) == ({"train": 1}, 1)
+        assert "w2: The options leave none of its images" in result.notes[-1]
+    with pytest.raises(CocoshardError, match="No image of"):
+        cocoshard.add(out, weeks[1], where="category=dog")
+    assert cocoshard.add(out, weeks, classes=["dog"]).rows == {"train": 2}
+
+
+@pytest.mark.parametrize("wrong", [None, 5, {"a": 1}])
+def test_what_is_no_path_gets_our_error(week, out, wrong):
+    for act in (
+        lambda: cocoshard.add(wrong, week("w1", 1)),
+        lambda: cocoshard.add(out, wrong),
+        lambda: cocoshard.export(week("w1", 1), wrong),
+        lambda: cocoshard.diff(wrong),
+        lambda: cocoshard.restore(wrong),
+    ):
+        with pytest.raises(CocoshardError):
+            act()

@@ -4,6 +4,7 @@ import pytest
 
 import cocoshard
 from cocoshard import CocoshardError
+from support.readers import parquet_rows
 from support.roundtrip import comparable
 from support.sources import snapshot
 from support.versions import by_split
@@ -100,7 +101,7 @@ def test_a_changed_source_replaces_all_of_its_curated_rows(tmp_path, out):
     cocoshard.build(out, out, rename={"cat": "lynx"})
     result = cocoshard.add(out, write_week(tmp_path / "w1", [*shots, Shot(3)]))
     assert {row.objects for row in seen_in(out).values()} == {(("cat", 1),)}
-    assert "The last add had --rename cat=lynx" in result.notes[0]
+    assert "Its rows were made with --rename cat=lynx" in result.notes[0]
 
 
 def test_a_copy_of_several_sources_is_rebuilt_until_it_is_added_to(grown, tmp_path, out):
@@ -159,3 +160,27 @@ def test_a_dataset_is_not_added_to_itself_but_an_earlier_version_can_be(grown, t
     assert {n: row[:4] for n, row in seen_in(grown).items()} == {
         n: r[:4] for n, r in before.items()
     }
+
+
+@pytest.mark.parametrize("options", [{"max_side": 20}, {"split_ratios": "other=1"}])
+def test_a_covered_row_outlasts_shrinking_and_dividing(grown, tmp_path, options):
+    cocoshard.build(grown, grown, **options)
+    cocoshard.add(grown, write_week(tmp_path / "w2", [Shot(3)]))
+    (row,) = (row for row in parquet_rows(grown) if row["image_id"] == 2)
+    scale = 2 if "max_side" in options else 1
+    assert (row["source_name"], row["objects"]["bbox"][1][0]) == ("w1", 9 / scale)
+    assert cocoshard.verify(grown, against=tmp_path / "w1").differences == ()
+
+
+def test_an_image_that_goes_for_its_later_labels_is_no_difference(grown, tmp_path):
+    cocoshard.build(grown, grown, where="category=botle")
+    assert list(seen_in(grown)) == [1]
+    assert cocoshard.verify(grown, against=tmp_path / "w1").differences == ()
+
+
+def test_the_ids_of_rows_that_were_curated_away_are_not_given_out_again(tmp_path, out):
+    cocoshard.build(write_week(tmp_path / "w1", [Shot(1), Shot(2)]), out)
+    cocoshard.build(out, out, where="image_id=1", keep=0)
+    assert not list(out.glob(".cocoshard/kept-*"))
+    cocoshard.add(out, write_week(tmp_path / "w2", [Shot(3)]))
+    assert seen_in(out)[3][3:] == (3, (3,))

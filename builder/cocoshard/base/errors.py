@@ -26,6 +26,10 @@ class SourceError(CocoshardError):
     """The source cannot be read as it is."""
 
 
+class NothingLeftError(SourceError):
+    """The curation options leave a source no image, or no object."""
+
+
 class SourceChangedError(SourceError):
     """A source file is not what it was when the work was planned."""
 

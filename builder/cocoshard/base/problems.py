@@ -96,6 +96,10 @@ def ignore_note(_note: str) -> None:
     """A `Note` for a second look at something, and for commands that have no notes."""
 
 
+def ignore_problem(_problem: Problem) -> None:
+    """A `Report` for rows whose problems are reported another time."""
+
+
 def count_by_code(problems: Iterable[Problem]) -> dict[str, int]:
     return dict(Counter(problem.code for problem in problems).most_common())
 

@@ -75,7 +75,7 @@ def add(
         require_usable(name := unicodedata.normalize("NFC", str(name)), ())
     if to_split is not None and not re.search(r"\w", str(to_split)):
         raise UsageError(f"--to-split: {to_split!r} is not a name. Give one such as test.")
-    split = to_split and split_name(to_split)
+    split = None if to_split is None else split_name(str(to_split))
     settings = parse_settings(format, max_shard_size, workers, keep, keywords)
     with silenced(quiet), connected(scheduler) as cluster:
         settings = replace(

@@ -1,6 +1,6 @@
 """`cocoshard diff`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cocoshard.base.options import PathLike, StorageOptions
@@ -62,6 +62,7 @@ def diff(
         changes = compare(
             before.row_index, after.row_index, before.manifest.features, after.manifest.features
         )
+        changes = replace(changes, rows_differ=before.manifest.content != after.manifest.content)
         images = tuple(changed_images(before, after, changes))
     return DiffResult(_name(before), _name(after), **changes.fields(), images=images)
 

@@ -16,11 +16,11 @@ from cocoshard.base.options import (
     takes_options,
 )
 from cocoshard.base.progress import progress, silenced
-from cocoshard.base.text import listed
+from cocoshard.base.text import counted, listed
 from cocoshard.dataset.integrity import file_faults
 from cocoshard.dataset.manifest import converted
 from cocoshard.dataset.opening import Dataset, open_dataset
-from cocoshard.dataset.sources import SourceView, source_views
+from cocoshard.dataset.sources import SourceView, covered_rows, source_views
 from cocoshard.exporting.census import Census
 from cocoshard.exporting.comparison import differences
 from cocoshard.exporting.replay import replayed_differences
@@ -150,6 +150,10 @@ def _compared(
         if not isinstance(part, DatasetListing):
             _as_built(part, own, is_replayed=not is_plain)
         name = own.name if isinstance(own, SourceView) else ""
+        if covered := covered_rows(dataset)[name]:
+            listing.notes.append(
+                f"A later source has {counted(covered, 'image')} of {name} too, which are excused."
+            )
         prepared = arrange(*curated(read_any(part), None, name))
         with progress("Comparing", sum(own.manifest.rows().values())) as advance:
             if is_plain:

@@ -33,15 +33,19 @@ class RowFilter:
         is_replay: bool = False,
     ) -> None:
         """`headers` are the table's names for columns. In a replay, an absent column is null."""
-        self._kinds = {
+        self._kinds: dict[str | None, pa.DataType] = {
             f.name: f.type for f in schema_of(features) if not pa.types.is_nested(f.type)
         }
         self._features, self._headers, self._is_replay = features, headers, is_replay
         # By column, which is None for the classes of the row's objects.
         self._tests: dict[str | None, list[tuple[str, Any]]] = defaultdict(list)
         for condition in conditions:
-            column, sign, value = self._bound(condition)
-            self._tests[column].append((sign, value))
+            column, sign, text = self._bound(condition)
+            # As people type them, `k == KE` is `k=KE`. The text may also be meant as it is.
+            bare = text.removeprefix("=").strip()
+            self._tests[column].append((sign, self._value(bare, column, sign)))
+            if text != bare and sign not in _ORDERS and self._kinds.get(column) == pa.string():
+                self._tests[column].append((sign, text))
 
     def __bool__(self) -> bool:
         return bool(self._tests)
@@ -59,21 +63,21 @@ class RowFilter:
         column = name if name in self._kinds else self._headers.get(name)
         return column if column in self._kinds else None
 
-    def _bound(self, condition: Condition) -> tuple[str | None, str, Any]:
+    def _bound(self, condition: Condition) -> tuple[str | None, str, str]:
         name, sign, text = condition.column, condition.operator, condition.value
         # A header may itself hold one of the signs.
         whole, has_sign, rest = str(condition).partition("=")
         if has_sign and not self._column(name) and self._column(whole.strip()):
             name, sign, text = whole.strip(), "=", rest
         if column := self._column(name):
-            return column, sign, self._typed(text, column, sign)
+            return column, sign, text
         if name == _CATEGORY and sign in ("=", "!="):
-            return None, sign, self._label(text.strip(), class_names_of(self._features), "classes")
+            return None, sign, text
         if self._is_replay:
-            return name, sign, text or None
+            return name, sign, text
         raise DatasetError(
             f"--where: there is no column {shown(name)} of plain values. "
-            f"{nearest(name, dict.fromkeys([*self._kinds, _CATEGORY]), 'columns')}"
+            f"{nearest(name, dict.fromkeys([*map(str, self._kinds), _CATEGORY]), 'columns')}"
         )
 
     def _label(self, name: str, names: Sequence[str], noun: str) -> int:
@@ -83,7 +87,11 @@ class RowFilter:
             f"--where: there is no class {shown(name)}. {nearest(name, names, noun)}"
         )
 
-    def _typed(self, text: str, column: str, sign: str) -> Any:
+    def _value(self, text: str, column: str | None, sign: str) -> Any:
+        if column is None:
+            return self._label(text, class_names_of(self._features), "classes")
+        if column not in self._kinds:
+            return text or None
         kind, feature = self._kinds[column], self._features[column]
         if not text and sign not in _ORDERS:
             return None

@@ -128,6 +128,7 @@ def _scaled(lists: ObjectLists, scales: dict[int, Scale]) -> ObjectLists:
         by_row[row] = scale.factors
     factors = by_row[lists.rows]
     lists.put("area", lists.members["area"].to_numpy() * factors.prod(1))
+    is_large = (lists.boxes().max(1) > MOST_SHARE).tolist()
     boxes = pa.array((lists.boxes() * np.tile(factors, 2)).ravel())
     lists.members["bbox"] = pa.FixedSizeListArray.from_arrays(boxes, 4)
     if "segmentation" in lists.members:
@@ -145,7 +146,7 @@ def _scaled(lists: ObjectLists, scales: dict[int, Scale]) -> ObjectLists:
             scale, gone = scales[row], list[str]()
             if mask := RunMask.of({"rle": counts[place], "extra": extras[place]}, *scale.old):
                 counts[place], gone = rle.compress(mask.counts(*scale.new)), ["size"]
-            edit = partial(_scaled_values, scale.factors)
+            edit = partial(_scaled_values, scale.factors, is_large[place])
             extras[place] = edit_object_extra(extras[place], edit, *gone)
     lists.put("extra", extras)
     if "rle" in lists.members:
@@ -162,10 +163,10 @@ def _scaled_runs(runs: pa.ListArray, factors: Any) -> pa.ListArray:
     return pa.ListArray.from_arrays(offsets, runs.flatten().to_numpy() * factors[owners, turns])
 
 
-def _scaled_values(factors: tuple[float, float], values: Record) -> Record:
+def _scaled_values(factors: tuple[float, float], is_large: bool, values: Record) -> Record:
     """A source's own way of writing a box stays, since its files say so or an option does."""
     numbers = list(_numbers(values.get("bbox")))
-    if numbers and max(map(abs, numbers)) <= MOST_SHARE:
+    if is_large and numbers and max(map(abs, numbers)) <= MOST_SHARE:
         # Shares of the size hold as they are, and what else is in pixels has no patch.
         return values
     scaled = without(values, ("segmentation", "keypoints"))

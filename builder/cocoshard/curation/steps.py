@@ -21,13 +21,13 @@ def curate(
     homes: Sequence[tuple[str | None, str]],
     curators: Sequence[Curator],
     class_names: Sequence[str],
-    report: Report | None,
+    report: Report,
 ) -> pa.RecordBatch:
-    """The rows were chosen beforehand. With nothing to report to, no image is shrunk."""
+    """The rows were chosen beforehand."""
     targets = [*(curator.class_names for curator in curators[1:]), class_names]
     for curator, names in zip(curators, targets, strict=True):
         batch = curator.edit(batch, homes, names)
-        if report and (side := curator.curation.max_side):
+        if side := curator.curation.max_side:
             batch = shrunk(batch, side, partial(_report_unshrunk, batch, homes, report))
     return batch
 

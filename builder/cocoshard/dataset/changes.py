@@ -40,6 +40,8 @@ class Changes:
     classes_removed: tuple[str, ...]
     columns_added: tuple[str, ...]
     columns_removed: tuple[str, ...]
+    # Whether the rows are known to differ at all.
+    rows_differ: bool = False
 
     def counts(self) -> dict[str, int]:
         return {name: len(getattr(self, name)) for name in ("added", "removed", "changed", "moved")}
@@ -64,6 +66,8 @@ class Changes:
                 name if name.isprintable() and len(name) < 60 else shown(name) for name in names
             )
             parts += [f"{several if len(names) > 1 else one}: {listed(texts)}"] * bool(names)
+        if self.rows_differ and len(parts) == 1 and not any(self.counts().values()):
+            parts.append("only ids, names, the order, or what `extra` holds may differ")
         return "; ".join(parts)
 
 
@@ -95,7 +99,10 @@ def compare(
         left[0],
         differing("image_hash", *_CONTENT),
         differing("split"),
-        *(_only_in(*two[::way]) for two in (classes, columns) for way in (-1, 1)),
+        _only_in(classes[1], classes[0]),
+        _only_in(classes[0], classes[1]),
+        _only_in(columns[1], columns[0]),
+        _only_in(columns[0], columns[1]),
     )
 
 

@@ -166,6 +166,8 @@ class AddedSource(msgspec.Struct, frozen=True):
     fingerprint: str
     features: dict[str, Any]
     origin: Origin
+    # The hashes of its images that a curation removed for what a later source said of them.
+    overruled: tuple[str, ...] = ()
 
 
 class NextIds(msgspec.Struct, frozen=True):
@@ -235,7 +237,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def content(self) -> str:
-        return digest([(shard.split, shard.digest) for shard in self.shards if shard.rows])
+        return content_of(self.shards)
 
     @property
     def origins(self) -> dict[str | None, Origin]:
@@ -273,6 +275,10 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     def main_format(self) -> Format:
         """The one that the card lists."""
         return "parquet" if "parquet" in self.formats else "arrow"
+
+
+def content_of(shards: Iterable[Shard]) -> str:
+    return digest([(shard.split, shard.digest) for shard in shards if shard.rows])
 
 
 def class_counts(shards: Iterable[Shard], names: Sequence[str]) -> dict[str, dict[str, int]]:

@@ -1,7 +1,6 @@
 """A built dataset, and opening one wherever it is."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,7 +27,7 @@ from cocoshard.dataset.versions import VersionStore, find_version
 from cocoshard.files.listing import is_single_file
 from cocoshard.schema.restore import Restorer
 from cocoshard.storage.hub_address import find_address, token_in
-from cocoshard.storage.locations import open_store
+from cocoshard.storage.locations import open_store, path_text
 from cocoshard.storage.store import Store
 
 # A problem, with the key of the shard that found it if one did.
@@ -167,7 +166,7 @@ def split_version(
     location: PathLike, storage_options: StorageOptions
 ) -> tuple[PathLike, int | None]:
     """`DATASET@N` as its two parts. A folder may itself be named so, and then it is meant."""
-    found = re.fullmatch(r"(.+)@([0-9]{1,8})/?", os.fspath(location), re.DOTALL)
+    found = re.fullmatch(r"(.+)@([0-9]{1,8})/?", path_text(location), re.DOTALL)
     if not found or is_single_file(found[1]):
         return location, None
     if not find_address(location):

@@ -39,6 +39,9 @@ SCHEMA = pa.schema(
         "covered": pa.list_(pa.string()),
         # The number of its objects, if its image was shrunk.
         "shrunk": pa.int32(),
+        # Of the image in the row, if that is not the source's file.
+        "stored_size": pa.int64(),
+        "stored_hash": pa.binary(16),
     }
 )
 NAMING = ["split", "source_split", "image_id", "path", "source_name", "source_image_id"]
@@ -111,19 +114,16 @@ class RowIndexer:
             if text:
                 extra = RowExtra.parse(text)
                 splits[row] = extra.source_split or splits[row]
-                if extra.exif:
-                    files[row] = with_orientation(bytes(files[row]), extra.exif)
                 if extra.ids and "image" in extra.ids:
                     own_ids[row] = id_text(extra.ids["image"])
+                if original := _original(extra, files[row]):
+                    originals[row] = original
                 if extra.original:
-                    originals[row] = extra.original[0], bytes.fromhex(extra.original[1])
                     shrunk[row] = len(batch["objects"].field("category")[row])
                 if extra.covered:
                     covered[row] = [entry["source"] for entry in extra.covered]
-        contents = [
-            originals.get(row) or (len(file), xxhash.xxh3_128_digest(file))
-            for row, file in enumerate(files)
-        ]
+        stored = [(len(file), xxhash.xxh3_128_digest(file)) for file in files]
+        contents = [originals.get(row, own) for row, own in enumerate(stored)]
         columns = [
             [self._split] * count,
             [self._label] * count,
@@ -140,11 +140,24 @@ class RowIndexer:
             own_ids,
             covered,
             shrunk,
+            [size if row in originals else None for row, (size, _) in enumerate(stored)],
+            [content if row in originals else None for row, (_, content) in enumerate(stored)],
         ]
         self._batches.append(pa.record_batch(columns, schema=SCHEMA))
 
     def table(self) -> pa.Table:
         return pa.Table.from_batches(self._batches, SCHEMA)
+
+
+def _original(extra: RowExtra, stored: memoryview) -> tuple[int, bytes] | None:
+    """The size and hash of the file that a row's image was made from, by the earliest source."""
+    earlier = (entry["row"].get("extra") for entry in reversed(extra.covered or ()))
+    for own in (*map(RowExtra.parse, filter(None, earlier)), extra):
+        if own.original:
+            return own.original[0], bytes.fromhex(own.original[1])
+        if own.exif:
+            return len(stored), xxhash.xxh3_128_digest(with_orientation(bytes(stored), own.exif))
+    return None
 
 
 def encode_index(index: pa.Table) -> bytes:

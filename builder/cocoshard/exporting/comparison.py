@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
@@ -142,9 +144,11 @@ def covering_hashes(dataset: Dataset) -> set[bytes]:
     if not isinstance(dataset, SourceView):
         return set()
     names, index = [s.name for s in dataset.whole.manifest.sources], dataset.whole.row_index
-    later = set(names[names.index(dataset.name) + 1 :])
-    owners = zip(index["image_hash"].to_pylist(), index["source_name"].to_pylist(), strict=True)
-    return {content for content, owner in owners if owner in later}
+    later = names[names.index(dataset.name) + 1 :]
+    rows = index.filter(pc.is_in(index["source_name"], pa.array(later, pa.string())))
+    own = dataset.whole.manifest.sources[names.index(dataset.name)]
+    hashes = [*rows["image_hash"].to_pylist(), *rows["stored_hash"].drop_null().to_pylist()]
+    return {*hashes, *map(bytes.fromhex, own.overruled)}
 
 
 def _row_differences(

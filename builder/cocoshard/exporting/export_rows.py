@@ -13,7 +13,7 @@ from cocoshard.base.curation import Condition
 from cocoshard.base.errors import DatasetError, StorageError
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import progress
-from cocoshard.base.text import listed
+from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record, digest
 from cocoshard.curation.conditions import RowFilter
 from cocoshard.dataset.integrity import require_whole
@@ -25,6 +25,7 @@ from cocoshard.formats.registry import WRITERS, normaliser_for, source_writer
 from cocoshard.formats.sidecars.kept import telltale_paths
 from cocoshard.metadata.table_writer import TABLE
 from cocoshard.schema.arrays import rows_of
+from cocoshard.schema.labels import keypoint_conflicts
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore, clear_partial_files
 
@@ -58,6 +59,11 @@ def write_export(
             request.note(f"The export leaves out what {subclass.name} added: {listed(added)}.")
     if layout != "source":
         destination.require_no_source(telltale_paths(dataset.tables()))
+        for label, first, other in keypoint_conflicts(dataset.tables()):
+            request.note(
+                f"{shown(label)} has other keypoints in {other} than in {first}, and the export "
+                "names the first's for all. Export one source at a time, with --where."
+            )
     clear_partial_files(store)
     try:
         with explained("write in", store.url), store.workspace("") as folder:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import xxhash
 
-from cocoshard.base.problems import LEAVES_IMAGE_OUT
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, ignore_problem
 from cocoshard.base.progress import Advance
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import checksum
@@ -82,7 +82,7 @@ def _made_again(
     prepared: Prepared, split: str, positions: Sequence[int]
 ) -> Iterator[tuple[int, Record]]:
     rows, conversion = prepared.source.rows.take(indices(positions)), prepared.conversion(split)
-    for places, batch in placed_batches(rows, conversion, lambda _: None) if positions else ():
+    for places, batch in placed_batches(rows, conversion, ignore_problem) if positions else ():
         yield from zip((positions[n] for n in places.tolist()), rows_of(batch), strict=True)
 
 

@@ -53,6 +53,10 @@ class Normaliser:
     ) -> None:
         self.dataset, self.splits = dataset, list(splits)
         self.categories = _category_table(dataset, keeps_category_ids)
+        # LVIS lists, for each image, the classes that it lacks or has only some of.
+        keys = dataset.manifest.origin.image_keys
+        self._id_lists = [key for key in keys if key.endswith("category_ids")]
+        self._category_ids = _new_category_ids(dataset, self.categories) if self._id_lists else {}
         self.licenses, self._license_ids = _license_table(dataset)
         self._origin = dataset.manifest.origin
         self._numberings = cache(lambda split: _numberings(dataset, splits[split]))
@@ -73,10 +77,17 @@ class Normaliser:
             _annotation(cell, row) | {"id": object_number(cell["id"]), "image_id": image_id}
             for cell in each_object(row["objects"])
         ]
-        record = implied_record(row, self._origin.image_keys) | {"id": image_id, "file_name": name}
+        record: Record = implied_record(row, self._origin.image_keys) | {
+            "id": image_id,
+            "file_name": name,
+        }
         if self._license_ids is not None and "license" in record:
             own = (row[SOURCE_NAME], id_text(record.pop("license")))
             record |= {"license": self._license_ids[own]} if own in self._license_ids else {}
+        for key in (key for key in self._id_lists if type(record.get(key)) is list):
+            source = row[SOURCE_NAME] if self.dataset.manifest.sources else None
+            own_ids = ((source, id_text(own)) for own in record[key])
+            record[key] = [self._category_ids[own] for own in own_ids if own in self._category_ids]
         mask = row.get("panoptic_mask")
         return NormalisedImage(
             split,
@@ -164,6 +175,19 @@ class _SafeNames:
             unique = f"{stem}-{self._uses[stem.casefold()]}"
         self._uses[unique.casefold()] = 1
         return unique + (ending if re.fullmatch(r"\.\w{1,8}", ending) and ending != ".json" else "")
+
+
+def _new_category_ids(
+    dataset: Dataset, categories: list[Record]
+) -> dict[tuple[str | None, str], int]:
+    """By source and old id."""
+    ids = {category["name"]: category["id"] for category in categories}
+    return {
+        (path.partition("/")[0] if dataset.manifest.sources else None, own): ids[name]
+        for path, tables in dataset.tables().items()
+        for own, category in declared_categories(tables)
+        if (name := name_of(own, category)) in ids
+    }
 
 
 def _license_table(dataset: Dataset) -> tuple[list[Any], dict[tuple[str, str], int] | None]:

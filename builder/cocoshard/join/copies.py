@@ -1,7 +1,7 @@
 """Which rows hold the same image, known before any shard is written."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -17,7 +17,9 @@ class StoredImage(NamedTuple):
     content: bytes
 
 
-def content_hashes(files: Sequence[Entry], earlier: IndexedRows | None) -> list[bytes | None]:
+def content_hashes(
+    files: Sequence[Entry], earlier: IndexedRows | None, more_sizes: Iterable[int] = ()
+) -> list[bytes | None]:
     """The hash of each file that may equal another, here or in the last commit.
 
     Only files of equal size can be equal, and one that the last commit read is not read again.
@@ -25,7 +27,7 @@ def content_hashes(files: Sequence[Entry], earlier: IndexedRows | None) -> list[
     known = dict(zip(earlier.file_key, earlier.image_hash, strict=True)) if earlier else {}
     hashes = [known.get(file_key(entry)) or _stored_hash(entry) for entry in files]
     sizes = Counter(entry.size for entry in files)
-    sizes.update(set(earlier.image_size) if earlier else ())
+    sizes.update({*(earlier.image_size if earlier else ()), *more_sizes})
     unknown = [
         row for row, entry in enumerate(files) if hashes[row] is None and sizes[entry.size] > 1
     ]

@@ -1,19 +1,18 @@
 """An `add`, from listed sources to a published commit."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
+from cocoshard.base.errors import DatasetError, MissingFileError, NothingLeftError, UsageError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem, Report
-from cocoshard.base.text import counted, listed, shown
+from cocoshard.base.text import listed, shown
 from cocoshard.dataset.features import features_of, schema_of
-from cocoshard.dataset.manifest import AddedSource, Manifest
+from cocoshard.dataset.manifest import AddedSource, Manifest, converted
 from cocoshard.dataset.opening import StoredProblem
 from cocoshard.dataset.row_index import Indexing
 from cocoshard.dataset.sources import SourceView, in_folder, merged_origin, own_tables
@@ -22,7 +21,7 @@ from cocoshard.files.tree import require_unchanged
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import has_column
-from cocoshard.pipeline.curating import shrinking_notes
+from cocoshard.pipeline.add_notes import lost_claims, row_notes
 from cocoshard.pipeline.held import Held
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
@@ -37,8 +36,7 @@ from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
 from cocoshard.pipeline.source_names import require_usable
 from cocoshard.pipeline.sources import read_any
 from cocoshard.pipeline.updating import BuildOutcome, Staged, Update, leak_notes
-from cocoshard.schema.columns import SOURCE_NAME
-from cocoshard.schema.labels import extend_labels, mention_look_alikes
+from cocoshard.schema.labels import extend_labels, keypoint_conflicts, mention_look_alikes
 from cocoshard.schema.merged import merged_schema
 from cocoshard.schema.widening import InexactError
 
@@ -55,12 +53,22 @@ class Addition:
         self._listings: dict[str, Listing] = {}
         # Every class that an option may name.
         self._known = dict.fromkeys([*self._class_names, *renamed_before(update.old)])
+        if (
+            update.old
+            and converted(update.old.manifest.splitting, SplitOptions) != update.splitting
+        ):
+            update.notes.append(
+                "The split options are for new images. To divide the old ones, give them to "
+                "`cocoshard build` with the dataset as both source and output."
+            )
         for name, listing in listings.items():
             require_usable(name, [*self._sources, *listings])
             known = self._sources.get(name)
             require_apart(listing, update.transaction.store, [])
             _require_another(listing, update)
             update.notes += (f"{name}: {note}" for note in listing.notes)
+            if known and to_split:
+                self._note(name)("The dataset has it already, and --to-split moves no image.")
             if known and known.fingerprint == listing.fingerprint():
                 continue
             self._listings[name] = listing
@@ -79,8 +87,10 @@ class Addition:
             return self._leave(previous)
         with update.runner(list(self._listings.values())) as runner:
             read = {name: self._read(name, listing) for name, listing in self._listings.items()}
-            arrivals = [self._arrive(name, source) for name, source in read.items()]
+            arrivals = list(self._arrivals(read))
             groups = update.old.groups() if update.old else {}
+            if previous and not arrivals and self._is_whole(previous):
+                return self._leave(previous)
             placer = Placer(self._held.index, update.splitting, groups, update.notes.append)
             placer.place(arrivals, self._report)
             update.require_no_problems(self._problems)
@@ -101,25 +111,10 @@ class Addition:
         return previous.formats == self._update.formats and all(map(is_in_place, previous.files()))
 
     def _leave(self, previous: Manifest) -> BuildOutcome:
-        self._update.notes += self._source_notes()
         return self._update.leave(previous, self._own(self._held.problems))
 
     def _own(self, problems: Sequence[StoredProblem]) -> list[Problem]:
         return [problem for problem, _ in problems if problem.source in self._given]
-
-    def _source_notes(self) -> list[str]:
-        return [f"{n}: {note}" for n in self._given for note in self._sources[n].origin.notes]
-
-    def _row_notes(self, index: pa.Table) -> Iterator[str]:
-        covered = Counter(index["covered"].combine_chunks().flatten().to_pylist())
-        for name, listing in self._listings.items():
-            own = index.filter(pc.equal(index[SOURCE_NAME], name))
-            yield from (f"{name}: {n}" for n in shrinking_notes(listing.options.curation, own))
-            if covered[name]:
-                yield (
-                    f"{name}: a source that came later has {counted(covered[name], 'image')} of "
-                    "it too, and the rows have that one's annotations."
-                )
 
     def _read(self, name: str, listing: Listing) -> Source:
         if known := self._sources.get(name):
@@ -128,29 +123,58 @@ class Addition:
         self._known |= dict.fromkeys(source.class_names)
         return source
 
+    def _arrivals(self, read: Mapping[str, Source]) -> Iterator[Arrival]:
+        """One week with no image of the kind that is wanted must not stop the others."""
+        for name, source in read.items():
+            try:
+                yield self._arrive(name, source)
+            except NothingLeftError:
+                del self._listings[name]
+                self._given.remove(name)
+                if not self._given:
+                    raise
+                self._note(name)("The options leave none of its images, so it was passed over.")
+
     def _arrive(self, name: str, source: Source) -> Arrival:
         """A source keeps its rank among the others if it had one."""
-        column, listing, notes = self._update.splitting.column, self._listings[name], []
-        source, curators = curated(source, self._known)
+        column, listing, note = (
+            self._update.splitting.column,
+            self._listings[name],
+            self._note(name),
+        )
+        all_files = source.rows.image_files
+        source, curators = curated(source, self._known, may_lack_objects=len(self._given) > 1)
         by_column = column is not None and has_column(source, column)
         prepared = arrange(source, curators, SplitOptions(column=column if by_column else None))
         prepared = replace(
             prepared, class_names=extend_labels(self._class_names, source.class_names)
         )
         if column is not None and not by_column:
-            notes.append(f"It has no column {shown(column)}, which gives the dataset its splits.")
-        mention_look_alikes(self._class_names, source.class_names, notes.append)
+            note(f"It has no column {shown(column)}, which gives the dataset its splits.")
+        mention_look_alikes(self._class_names, source.class_names, note)
         self._class_names = prepared.class_names
         for problem in prepared.problems:
             self._report(name)(problem)
-        origin = origin_of(prepared, listing, [*prepared.notes, *notes])
+        origin = origin_of(prepared, listing, ())
+        for text in prepared.notes:
+            note(text)
         features = features_of(source.schema.arrow_schema(), ())
         self._sources[name] = AddedSource(name, listing.fingerprint(), features, origin)
         # The order of the tables is that of the sources.
         own = {n: own_tables(self._tables, n) for n in self._sources} | {name: source.tables}
         self._tables = {p: t for n, tables in own.items() for p, t in in_folder(tables, n).items()}
+        for label, *paths in keypoint_conflicts(self._tables):
+            if any(path.startswith(f"{name}/") for path in paths):
+                message = (
+                    f"{shown(label)} has other keypoints in {paths[0]} than in {paths[1]}, so one "
+                    "place in `keypoints` means two points; --rename keeps the classes apart"
+                )
+                file = next(p for p in paths if p.startswith(f"{name}/")).partition("/")[2]
+                self._report(name)(Problem(Code.CONFLICTING_CATEGORY, file, label, message))
         names_splits = by_column or source.names_splits or len(prepared.splits) > 1
-        return Arrival(name, prepared, self._to_split, names_splits)
+        kept = {entry.path for entry in source.rows.image_files}
+        dropped = [e for e in all_files if e.path not in kept] if listing.options.curation else []
+        return Arrival(name, prepared, self._to_split, names_splits, dropped)
 
     def _require_room(self, arrivals: Sequence[Arrival]) -> None:
         update, store = self._update, self._update.transaction.store
@@ -216,7 +240,18 @@ class Addition:
         if previous and self._is_whole(previous) and held.equals(contents, sources):
             update.transaction.discard()
             return self._leave(previous)
-        update.notes += [*self._source_notes(), *schemas.notes(), *self._row_notes(index)]
+        update.notes += schemas.notes()
+        for arrival in arrivals:
+            listing = self._listings[arrival.name]
+            update.notes += (
+                f"{arrival.name}: {n}" for n in row_notes(arrival, listing, held.index, index)
+            )
+        if lost := lost_claims(held.index, index, arrivals, (p for p, _ in problems)):
+            update.notes += lost.values()
+            # So that they are read again, and bring those images back if they are needed.
+            sources = tuple(
+                msgspec.structs.replace(s, fingerprint="") if s.name in lost else s for s in sources
+            )
         return update.commit(
             f"add {listed(self._listings or self._given, 4)}",
             contents,

@@ -1,5 +1,6 @@
 """A build, from a listed source to a published commit."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -7,6 +8,7 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
@@ -15,7 +17,6 @@ from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
 from cocoshard.dataset.manifest import (
-    Manifest,
     NextIds,
     Origin,
     StoredSourceOptions,
@@ -32,6 +33,7 @@ from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import no_rows_error
 from cocoshard.join.splits import missing_classes
 from cocoshard.pipeline.curating import shrinking_notes
+from cocoshard.pipeline.new_ids import ids_after
 from cocoshard.pipeline.origin import curated_origin, origin_of
 from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.planning import (
@@ -156,7 +158,7 @@ class _Build:
             if not any(shard.rows for shard in shards):
                 raise no_rows_error(source.location, problems)
             self._require_no_loss(index, problems)
-        if byproducts:
+        if byproducts and not (self.dataset or source.options.curation):
             mention_lost_files(byproducts.index, index, update.notes.append)
         origin = origin_of(
             prepared,
@@ -175,12 +177,15 @@ class _Build:
         )
         require_unchanged(source.inputs)
         more: dict[str, Any] = {"fingerprint": self.fingerprint}
+        if self.dataset and self.is_in_place:  # The ids of rows that go are not given out again.
+            more["next_ids"] = self.dataset.manifest.next_ids or ids_after(self.dataset)
         if self.dataset and self.dataset.manifest.sources:
-            contents, more = self._with_sources(contents, self.dataset.manifest)
+            contents, more = self._with_sources(contents, self.dataset)
         return update.commit("build", contents, gathered.written, problems, **more)
 
-    def _with_sources(self, contents: Staged, old: Manifest) -> tuple[Staged, dict[str, Any]]:
+    def _with_sources(self, contents: Staged, dataset: Dataset) -> tuple[Staged, dict[str, Any]]:
         """A copy of a dataset of several sources takes an `add` as that does."""
+        old = dataset.manifest
         names, start, shards = contents.index.select(["source_name", "covered"]), 0, []
         for shard in contents.shards:
             part, start = names.slice(start, shard.rows), start + shard.rows
@@ -188,8 +193,21 @@ class _Build:
             # No source has these keys, so one that is added again replaces all of its rows.
             keys = dict.fromkeys(sorted({*part["source_name"].to_pylist(), *covered}), shard.digest)
             shards.append(msgspec.structs.replace(shard, source_keys=keys))
+        index, overruled = dataset.row_index, defaultdict(list)
+        gone = index.filter(
+            pc.invert(pc.is_in(index["image_id"], contents.index["image_id"].combine_chunks()))
+        )
+        for content, covered in zip(
+            gone["image_hash"].to_pylist(), gone["covered"].to_pylist(), strict=True
+        ):
+            for name in covered or ():
+                overruled[name].append(content.hex())
         sources = tuple(
-            msgspec.structs.replace(source, origin=curated_origin(source.origin, self.listing))
+            msgspec.structs.replace(
+                source,
+                origin=curated_origin(source.origin, self.listing),
+                overruled=(*source.overruled, *overruled[source.name]),
+            )
             for source in old.sources
         )
         more = {
@@ -201,7 +219,7 @@ class _Build:
             "text_columns": old.text_columns,
         }
         # They are found again when their source is.
-        problems = [(problem, None) for problem, _ in contents.problems if problem.source]
+        problems = [(problem, None) for problem, _ in contents.problems]
         return replace(contents, shards=tuple(shards), problems=problems), more
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.problems import ignore_problem
 from cocoshard.base.progress import Advance
 from cocoshard.base.values import Record
 from cocoshard.curation.steps import curate
@@ -12,7 +13,7 @@ from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.join.rows import DatasetRows
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.schema.arrays import IMAGE, Indices, rows_of
-from cocoshard.schema.extra import RowExtra
+from cocoshard.schema.extra import RowExtra, home_split
 from cocoshard.schema.merged import Claim, batch_of, claims_of, covered_by, merged_name, to_own
 from cocoshard.schema.object_lists import with_columns
 from cocoshard.schema.widening import recast_batch
@@ -63,23 +64,32 @@ def carried(
     """With an `extra` that suits the rows' new split, classes and objects."""
     extras = curated["extra"].to_pylist()
     for row, (source, source_split) in enumerate(homes):
-        wanted = None if source_split == conversion.homes[source] else source_split
-        if extras[row] or wanted:
-            extra = RowExtra.parse(extras[row])
-            extra.source_split = wanted
-            if extra.covered and source:
-                # What they say of the image's split in their sources would no longer hold.
-                has_moved = rows.splits[row] != conversion.split
-                was, now = before.slice(row, 1), curated.slice(row, 1)
-                extra.covered = None if has_moved else _covered(was, now, source, rows, conversion)
+        extras[row] = _with_source_split(extras[row], source, source_split, conversion)
+    curated = with_columns(curated, {"extra": extras})
+    for row, (source, _) in enumerate(homes):
+        if source and extras[row] and (extra := RowExtra.parse(extras[row])).covered:
+            was, now = before.slice(row, 1), curated.slice(row, 1)
+            extra.covered = _covered(was, now, source, rows.splits[row], rows, conversion)
             extras[row] = extra.encode()
     return with_columns(curated, {"extra": extras})
+
+
+def _with_source_split(
+    text: str | None, source: str | None, source_split: str, conversion: Conversion
+) -> str | None:
+    is_usual = source_split == home_split(conversion.split, conversion.source_splits[source])
+    if is_usual and not text:
+        return None
+    extra = RowExtra.parse(text)
+    extra.source_split = None if is_usual else source_split
+    return extra.encode()
 
 
 def _covered(
     before: pa.RecordBatch,
     after: pa.RecordBatch,
     source: str,
+    old_split: str,
     rows: DatasetRows,
     conversion: Conversion,
 ) -> list[Record] | None:
@@ -90,10 +100,11 @@ def _covered(
         own_ids, extra = row["objects"]["id"], RowExtra.parse(row["extra"])
         # The objects go through under their places, which tells the ones that are left.
         numbered = row | {"objects": row["objects"] | {"id": list(range(len(own_ids)))}}
-        home = (name, extra.source_split or conversion.homes[name])
-        batch = batch_of([numbered], rows.schemas[name])
+        split = extra.split_in_source(old_split, conversion.source_splits[name])
+        numbered["extra"] = _with_source_split(row["extra"], name, split, conversion)
+        batch, steps = batch_of([numbered], rows.schemas[name]), conversion.curators
         (curated,) = rows_of(
-            curate(batch, [home], conversion.curators, conversion.class_names, None)
+            curate(batch, [(name, split)], steps, conversion.class_names, ignore_problem)
         )
         places = list(map(int, curated["objects"]["id"]))
         curated["objects"]["id"] = [own_ids[place] for place in places]

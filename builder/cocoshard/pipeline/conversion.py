@@ -1,6 +1,6 @@
 """What rows need to become Arrow, beside themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cocoshard.base.options import Exif
@@ -19,6 +19,6 @@ class Conversion:
     home_split: str
     # A source that is a dataset has at least one, to give its rows the classes.
     curators: tuple[Curator, ...] = ()
-    # For a source that is a dataset: the rows' split, and the `home_split` of each of its sources.
+    # For a source that is a dataset: the rows' split, and the splits of each of its sources.
     split: str = ""
-    homes: Mapping[str | None, str] = field(default_factory=dict)
+    source_splits: Mapping[str | None, Sequence[str]] = field(default_factory=dict)

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.curation import Curation
-from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
+from cocoshard.base.errors import NothingLeftError
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, ignore_problem
 from cocoshard.base.progress import progress
-from cocoshard.base.text import counted, listed
+from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import id_text
 from cocoshard.curation.classes import curate_tables, new_name, renamed_classes, require_known
 from cocoshard.curation.conditions import RowFilter, has_objects
@@ -29,13 +29,19 @@ from cocoshard.pipeline.batches import uncurated_batches
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.schema.arrays import Indices
 from cocoshard.schema.columns import BY_RECORD
-from cocoshard.schema.labels import placeholder
+from cocoshard.schema.labels import (
+    declared_categories,
+    extend_labels,
+    keypoint_conflicts,
+    name_of,
+    placeholder,
+)
 from cocoshard.schema.merged import with_source_name
 from cocoshard.schema.object_lists import Mask
 
 
 def curate_source(
-    source: Source, known: Collection[str] | None, replayed_as: str | None = None
+    source: Source, known: Collection[str] | None, replayed_as: str | None, may_lack_objects: bool
 ) -> tuple[Source, tuple[Curator, ...]]:
     """`known` are further classes that may be named; with None, any may. A replay has a name."""
     curators: list[Curator] = []
@@ -47,28 +53,55 @@ def curate_source(
             f.path: (f.path.partition("/")[0] if is_grown else None, f.split) for f in source.files
         }
         tables, merges = curate_tables(source.tables, homes, curation)
+        source = replace(source, problems=(*source.problems, *_merged_keypoints(source, curation)))
         curators.append(Curator(curation, source.class_names, merges))
         names = curation.classes or renamed_classes(source.class_names, curation)
         source = replace(source, class_names=names, tables=tables)
-        source = _Survey(source, curators, known is None, replayed_as).run()
+        source = _Survey(source, curators, known, replayed_as).run(may_lack_objects)
     if source.dataset and not curators:
         curators.append(Curator(Curation(), source.class_names, {}))
     return source, tuple(curators)
+
+
+def _merged_keypoints(source: Source, curation: Curation) -> Iterator[Problem]:
+    renamed = {
+        path: {
+            "categories": [
+                c | {"name": new_name(name_of(i, c), curation)}
+                for i, c in declared_categories(table)
+                if new_name(name_of(i, c), curation)
+            ]
+        }
+        for path, table in source.tables.items()
+    }
+    known = {label for label, *_ in keypoint_conflicts(source.tables)}
+    for label, _, path in keypoint_conflicts(renamed) if curation.rename else ():
+        if label not in known:
+            message = f"--rename makes {shown(label)} of classes that have different keypoints"
+            yield Problem(Code.CONFLICTING_CATEGORY, path, label, message)
 
 
 class _Survey:
     """Converts the annotations once without their images, to count and to choose."""
 
     def __init__(
-        self, source: Source, curators: Sequence[Curator], is_lenient: bool, name: str | None
+        self,
+        source: Source,
+        curators: Sequence[Curator],
+        known: Collection[str] | None,
+        name: str | None,
     ) -> None:
         self._source, self._curators, self._name = source, tuple(curators), name
         self._curation = curation = curators[-1].curation
-        self._features = features_of(source.schema.arrow_schema(), source.class_names)
-        self._filter = RowFilter(curation.where, self._features, source.table_columns, is_lenient)
+        # A class of another source of the run is known, and on no image here.
+        others = () if curation.classes else renamed_classes(list(known or ()), curation)
+        features = features_of(
+            source.schema.arrow_schema(), extend_labels(source.class_names, others)
+        )
+        self._filter = RowFilter(curation.where, features, source.table_columns, known is None)
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def run(self) -> Source:
+    def run(self, may_lack_objects: bool) -> Source:
         source, curation = self._source, self._curation
         if not msgspec.structs.replace(curation, max_side=None):
             return replace(source, notes=(*source.notes, *self._notes()))
@@ -94,7 +127,7 @@ class _Survey:
             is_empty = is_empty if self._curators[0].class_names else ~has_captions
             self._counts["drop_empty", "images"] = int((stays & is_empty).sum())
             stays &= ~is_empty
-        self._require_some(stays, bool(objects[stays].any() or not is_empty[stays].all()))
+        self._require_some(stays, may_lack_objects or not is_empty[stays].all())
         kept = [p for row, own in doubts.items() if stays[row] for p in own]
         gone = set(chain.from_iterable(self._problems_by_row().values())) - set(kept)
         return replace(
@@ -123,11 +156,11 @@ class _Survey:
         )
         homes = source.rows.homes()
         with progress("Curating", len(source.rows)) as advance:
-            found = uncurated_batches(source.rows, conversion, _ignore, advance, with_images)
+            found = uncurated_batches(source.rows, conversion, ignore_problem, advance, with_images)
             for positions, batch in found:
                 own = [homes[position] for position in positions.tolist()]
                 if earlier:
-                    batch = curate(batch, own, earlier, curator.class_names, _ignore)
+                    batch = curate(batch, own, earlier, curator.class_names, ignore_problem)
                 yield positions, curator.edit(batch, own, source.class_names, self._counts)
 
     def _named(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -168,7 +201,7 @@ class _Survey:
         dropped = self._counts["classes", "objects"] + self._counts["min_box", "objects"]
         if self._name is None and (not stays.any() or (dropped and not has_objects)):
             flags = " ".join(text for _, text in self._curation.flags())
-            raise SourceError(
+            raise NothingLeftError(
                 f"No {'object' if stays.any() else 'image'} of {self._source.location} is "
                 "left after "
                 f"{flags}, so nothing was written. {' '.join(self._notes())} Loosen the options."
@@ -207,7 +240,3 @@ def shrinking_notes(curation: Sequence[Curation], index: pa.Table) -> Iterator[s
             f"--max-side shrank {counted(len(counts), 'image')} with "
             f"{counted(int(counts.sum()), 'object')}."
         )
-
-
-def _ignore(_problem: Problem) -> None:
-    """They are reported when the rows are written."""

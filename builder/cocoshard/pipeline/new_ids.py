@@ -23,7 +23,7 @@ class IdCounter:
         self._keeps_images = self._keeps_objects = None
         self._has_shared_ids = False
         if old:
-            self.next = old.manifest.next_ids or _after_built(old)
+            self.next = old.manifest.next_ids or ids_after(old)
             return
         assert first is not None
         source, images, objects = first.prepared.source, indices(()), indices(())
@@ -55,7 +55,7 @@ class IdCounter:
         return firsts
 
 
-def _after_built(dataset: Dataset) -> NextIds:
+def ids_after(dataset: Dataset) -> NextIds:
     def object_ids(shard: Shard) -> list[Indices]:
         return list(_numbers_in(dataset.batches(shard, ["objects.id"])))
 

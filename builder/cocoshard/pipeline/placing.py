@@ -14,9 +14,11 @@ from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Note, Report
 from cocoshard.base.text import counted, shown
 from cocoshard.dataset.row_index import IndexedRows
+from cocoshard.files.tree import Entry
 from cocoshard.join.copies import content_hashes
 from cocoshard.join.splits import divide_new_rows, has_column
 from cocoshard.pipeline.prepare import Prepared
+from cocoshard.schema.columns import SOURCE_NAME
 
 
 @dataclass(eq=False)
@@ -26,6 +28,8 @@ class Arrival:
     to_split: str | None
     # Whether the source, or a column of it, gives its rows their splits.
     names_splits: bool
+    # The images that curation left out.
+    dropped: list[Entry]
     # For each of its rows.
     places: list["Place"] = field(default_factory=list)
 
@@ -59,22 +63,43 @@ class Placer:
     def place(self, arrivals: Sequence[Arrival], report: Callable[[str], Report]) -> None:
         rows = [arrival.prepared.source.rows for arrival in arrivals]
         files = [entry for own in rows for entry in own.image_files]
-        hashes = content_hashes(files, IndexedRows.of(self._index))
+        files += [entry for arrival in arrivals for entry in arrival.dropped]
+        stored_sizes = self._index["stored_size"].drop_null().to_pylist()
+        hashes = content_hashes(files, IndexedRows.of(self._index), stored_sizes)
         self._find_old(hashes)
-        bounds = pairwise(np.cumsum([0, *map(len, rows)]).tolist())
-        for arrival, (start, end) in zip(arrivals, bounds, strict=True):
-            self._place(arrival, hashes[start:end], report(arrival.name))
+        bounds = pairwise(
+            np.cumsum([0, *map(len, rows), *(len(a.dropped) for a in arrivals)]).tolist()
+        )
+        parts = [hashes[start:end] for start, end in bounds]
+        for arrival, own in zip(arrivals, parts, strict=False):
+            self._place(arrival, own, report(arrival.name))
+        for arrival, dropped in zip(arrivals, parts[len(arrivals) :], strict=True):
+            self._mention_dropped(arrival.name, dropped, {a.name for a in arrivals})
+
+    def _mention_dropped(self, name: str, hashes: Sequence[bytes | None], read: set[str]) -> None:
+        places = (p for content in set(filter(None, hashes)) for p in self._by_content[content])
+        if stay := [
+            p for p in places if name not in p.rows and (p.rows or set(p.old_sources) - read)
+        ]:
+            self._note(
+                f"{name}: Of the images that the options removed, {len(stay):,} stay with another "
+                f"source's annotations, such as {shown(min(p.file_name for p in stay))}. Curate "
+                "the dataset in place to remove those too."
+            )
 
     def _find_old(self, hashes: Sequence[bytes | None]) -> None:
         wanted = pa.array(list(filter(None, hashes)), pa.binary(16))
-        positions = np.flatnonzero(pc.is_in(self._index["image_hash"], wanted).to_numpy())
-        names = ["image_hash", "split", "file_name", "source_split", "source_name", "covered"]
-        columns = self._index.select(names).take(positions).to_pydict().values()
-        for old, content, split, name, source_split, owner, covered in zip(
-            positions.tolist(), *columns, strict=True
+        names = ["image_hash", "stored_hash", "split", "file_name", "source_split"]
+        # An export may have given out a shrunk or upright copy, which comes back relabelled.
+        found = pc.or_(*(pc.is_in(self._index[name], wanted) for name in names[:2]))
+        positions = np.flatnonzero(found.to_numpy())
+        columns = self._index.select([*names, SOURCE_NAME, "covered"]).take(positions).to_pydict()
+        for old, content, stored, split, name, source_split, owner, covered in zip(
+            positions.tolist(), *columns.values(), strict=True
         ):
             place = Place(split, old, [owner, *(covered or ())], name, source_split)
-            self._by_content[content].append(place)
+            for own in filter(None, (content, stored)):
+                self._by_content[own].append(place)
 
     def _place(self, arrival: Arrival, hashes: Sequence[bytes | None], report: Report) -> None:
         rows, own = arrival.prepared.source.rows, [""] * len(hashes)
@@ -114,8 +139,11 @@ class Placer:
                         free[(content, *traits[:detail])].append(place)
             for row in known:
                 traits = (True, rows.names[row], rows.source_splits[row])
-                if places := free.get((hashes[row], *traits[:detail])):
-                    found[row] = places.popleft()
+                places = free.get((hashes[row], *traits[:detail]))
+                while places and row not in found:
+                    if (place := places.popleft()) not in taken:  # It may have two hashes.
+                        found[row] = place
+                        taken.add(place)
             known = [row for row in known if row not in found]
         return found
 

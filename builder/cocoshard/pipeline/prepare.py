@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from cocoshard.base.curation import Curation
 from cocoshard.base.options import SplitOptions
-from cocoshard.base.problems import Problem, Report
+from cocoshard.base.problems import Note, Problem, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
@@ -63,7 +63,7 @@ class Prepared:
             home_split(split, source.splits),
             self.curators,
             split,
-            {name: home_split(split, splits) for name, splits in own.items()},
+            own,
         )
 
     def batches(
@@ -114,11 +114,14 @@ def prepare(
 
 
 def curated(
-    source: Source, known: Collection[str] | None, replayed_as: str | None = None
+    source: Source,
+    known: Collection[str] | None,
+    replayed_as: str | None = None,
+    may_lack_objects: bool = False,
 ) -> tuple[Source, tuple[Curator, ...]]:
     if not len((source := keep_listed(source)).rows):
         raise no_rows_error(source.location, source.problems)
-    return curate_source(source, known, replayed_as)
+    return curate_source(source, known, replayed_as, may_lack_objects)
 
 
 def renamed_before(dataset: Dataset | None) -> list[str]:
@@ -141,11 +144,11 @@ def arrange(
     settled = _settled(previous, splitting)
     splits, groups = assign_splits(source, splitting, settled, problems.append, notes.append)
     groups = dataset.groups() if dataset and not splitting else groups
-    names = _label_map(source, previous.manifest.class_names if previous else ())
+    names = _label_map(source, previous.manifest.class_names if previous else (), notes.append)
     return Prepared(source, names, splits, groups, tuple(problems), tuple(notes), curators)
 
 
-def _label_map(source: Source, existing: Sequence[str]) -> tuple[str, ...]:
+def _label_map(source: Source, existing: Sequence[str], note: Note) -> tuple[str, ...]:
     for curation in source.options.curation:
         if curation.classes:
             return source.class_names
@@ -155,7 +158,10 @@ def _label_map(source: Source, existing: Sequence[str]) -> tuple[str, ...]:
     names = extend_labels(existing, source.class_names)
     # A model that was trained on a YOLO source knows its numbers.
     is_shifted = names[: len(source.class_names)] != source.class_names
-    return source.class_names if is_shifted and source_format(source.tables) == "yolo" else names
+    if is_shifted and source_format(source.tables) == "yolo":
+        note("The class indices are the YOLO source's numbers, and no longer the last build's.")
+        return source.class_names
+    return names
 
 
 def _settled(previous: Dataset | None, splitting: SplitOptions) -> Settled:

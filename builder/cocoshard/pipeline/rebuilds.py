@@ -1,5 +1,6 @@
 """What a build must say, or refuse, because of the dataset that it replaces."""
 
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from cocoshard.dataset.row_index import IndexedRows
 from cocoshard.files.listing import Listing
 
 _LOSSES = (Code.MISSING_IMAGE, Code.AMBIGUOUS_IMAGE, Code.UNREADABLE_IMAGE, Code.UNREADABLE_PATH)
+_ANY_LOSSES = (*_LOSSES, Code.UNREADABLE_ANNOTATION, Code.UNLABELLED_IMAGE)
 
 
 def chosen_splitting(given: SplitOptions, previous: Manifest | None, note: Note) -> SplitOptions:
@@ -52,9 +54,11 @@ def mention_forgotten_options(
     renames = {text for step in options.curation for name, text in step.flags() if name == "rename"}
     before = ((name, text) for name, text in origin.flags() if text not in renames)
     if forgotten := [text for name, text in before if name not in now or name == "rename"]:
+        earlier = "The last build had" if run == "build" else "Its rows were made with"
         note(
-            f"The last {run} had {listed(forgotten)}, and this one does not. Source options "
-            f"are not remembered: if that was not meant, {run} again with them."
+            f"{earlier} {listed(forgotten)}, and this "
+            f"{'one does not' if run == 'build' else 'add is not'}. "
+            f"Source options are not remembered: if that was not meant, {run} again with them."
         )
 
 
@@ -97,16 +101,19 @@ def require_only_copies_stay(
 ) -> None:
     """Refuse to lose an image that an added source still lists, and whose file is gone."""
     seen = set(known)
-    causes = [problem for problem in problems if problem.code in _LOSSES and problem not in seen]
+    causes = [
+        problem for problem in problems if problem.code in _ANY_LOSSES and problem not in seen
+    ]
     if not causes:
         return
     is_gone = pc.invert(pc.is_in(old["image_hash"], new["image_hash"].combine_chunks()))
     gone = old.filter(pc.and_(is_gone, pc.equal(old["source_name"], source)))
-    said = "\n".join(problem.message for problem in causes)
+    said = "\n".join(map(str, causes))
     is_blind = any(problem.code == Code.UNREADABLE_PATH for problem in causes)
     for name in gone["file_name"].to_pylist():
-        # Messages quote names, and shorten long ones in the middle.
-        if is_blind or repr(re.split(r"[/\\]", name)[-1][-30:])[1:-1] in said:
+        # A label file has only the stem. Messages quote names, and shorten long ones.
+        stem = posixpath.splitext(re.split(r"[/\]", name)[-1])[0][-25:]
+        if is_blind or stem in said or repr(stem)[1:-1] in said:
             raise SourceError(
                 f"{source} would lose {counted(len(gone), 'row')}, such as {shown(name)}, and the "
                 f"dataset may hold the only copy, so nothing was changed. The first cause is in "

@@ -22,6 +22,7 @@ from cocoshard.dataset.manifest import (
     Origin,
     Shard,
     StoredSplitOptions,
+    content_of,
     converted,
 )
 from cocoshard.dataset.opening import Dataset, StoredProblem, encode_problems, split_version
@@ -170,6 +171,8 @@ class Update:
             old.manifest.features if old else None,
             contents.features,
         )
+        differs = bool(old and old.manifest.content != content_of(contents.shards))
+        changes = replace(changes, rows_differ=differs)
         manifest = Manifest(
             generation=self.transaction.generation,
             formats=self.formats,

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cocoshard.base.problems import Code, Note, Problem, Report
@@ -71,6 +71,20 @@ def class_names(
 def extend_labels(existing: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
     """A class keeps the index that it has, even when the source has lost it."""
     return tuple(dict.fromkeys([*existing, *names]))
+
+
+def keypoint_conflicts(tables: Mapping[str, Record]) -> Iterator[tuple[str, str, str]]:
+    """Each class whose keypoints two categories name differently, and the files of those."""
+    layouts: dict[str, tuple[Any, str]] = {}
+    told = set()
+    for path, table in tables.items():
+        for category_id, category in declared_categories(table):
+            if points := category.get("keypoints"):
+                name = name_of(category_id, category)
+                first, where = layouts.setdefault(name, (points, path))
+                if points != first and (name, path) not in told:
+                    told.add((name, path))
+                    yield name, where, path
 
 
 def mention_look_alikes(existing: Sequence[str], names: Sequence[str], note: Note) -> None:

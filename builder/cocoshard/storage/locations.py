@@ -5,7 +5,9 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
+from cocoshard.base.errors import UsageError
 from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.text import shown
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.remote import HubFolder, RemoteStore
 from cocoshard.storage.routing import kind_of, options_for
@@ -13,17 +15,23 @@ from cocoshard.storage.s3 import S3Store
 from cocoshard.storage.store import Store
 
 
+def path_text(location: object) -> str:
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"Give a path or a URL, and not {shown(location, 40)}.")
+    return str(os.fspath(location))
+
+
 def protocol_of(location: PathLike) -> str:
-    match = re.match(r"([a-zA-Z][\w+.:-]+?)://", os.fspath(location))
+    match = re.match(r"([a-zA-Z][\w+.:-]+?)://", path_text(location))
     return match[1].lower() if match and match[1].lower() != "local" else "file"
 
 
 def is_hub_url(location: PathLike) -> bool:
-    return protocol_of(location) == "hf" and not os.fspath(location).startswith("hf://buckets/")
+    return protocol_of(location) == "hf" and not path_text(location).startswith("hf://buckets/")
 
 
 def open_store(location: PathLike, storage_options: StorageOptions = None) -> Store:
-    url = os.fspath(location)
+    url = path_text(location)
     protocol = protocol_of(url)
     if protocol == "file":
         return LocalStore(_local_path(url))

@@ -1,0 +1,64 @@
+"""What an `add` must say of rows that it did not make as a source has them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cocoshard.base.problems import Code, Problem
+from cocoshard.base.text import counted
+from cocoshard.dataset.sources import SourceView, covered_rows
+from cocoshard.files.listing import Listing
+from cocoshard.join.dataset_source import DatasetListing
+from cocoshard.pipeline.curating import shrinking_notes
+from cocoshard.pipeline.placing import Arrival
+from cocoshard.schema.columns import SOURCE_NAME
+
+
+def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) -> Iterator[str]:
+    name = arrival.name
+    yield from shrinking_notes(
+        listing.options.curation, new.filter(pc.equal(new[SOURCE_NAME], name))
+    )
+    if covered := _claims(new)[name] - _owned(new)[name]:
+        yield (
+            f"A source that came later has {counted(covered, 'image')} of it too, and the rows "
+            "have that one's annotations."
+        )
+    if (had := _claims(old)[name]) and not any(name in p.old_sources for p in arrival.places):
+        yield (
+            f"It has none of the {counted(had, 'image')} of the source that had this name, which "
+            "it replaced. If it is another export, undo this, and add it with a --name of its own."
+        )
+    view = listing.dataset if isinstance(listing, DatasetListing) else None
+    if isinstance(view, SourceView) and (left := covered_rows(view.whole)[name]):
+        yield (
+            f"{counted(left, 'image')} of it came only as a later source's rows. `cocoshard build` "
+            "copies a dataset with the earlier annotations too."
+        )
+
+
+def lost_claims(
+    old: pa.Table, new: pa.Table, arrivals: Sequence[Arrival], problems: Iterable[Problem]
+) -> dict[str, str]:
+    """A note for each source whose annotations could not be kept under a later one's."""
+    wanted = _claims(old)
+    unreadable = Counter(p.source for p in problems if p.code == Code.UNREADABLE_IMAGE)
+    for arrival in arrivals:
+        is_read = not arrival.prepared.source.dataset
+        wanted[arrival.name] = len(arrival.places) - unreadable[arrival.name] * is_read
+    return {
+        name: f"{name}: Its annotations of {counted(count, 'image')} were not kept, since a later "
+        "source has that image in another size or orientation. If that one lets go of the image, "
+        f"it goes until {name} is added again."
+        for name, count in (wanted - _claims(new)).items()
+    }
+
+
+def _owned(index: pa.Table) -> Counter[str]:
+    return Counter(index[SOURCE_NAME].to_pylist())
+
+
+def _claims(index: pa.Table) -> Counter[str]:
+    return _owned(index) + Counter(index["covered"].combine_chunks().flatten().to_pylist())
