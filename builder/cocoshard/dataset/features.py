@@ -4,17 +4,23 @@ Versions 4 and later write `List`, which 3.6 cannot read; all of them read `Sequ
 """
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from cocoshard.base.values import Record
-from cocoshard.schema.arrays import IMAGE
+from cocoshard.schema.arrays import FEATURE_KEY, IMAGE
 
 IMAGE_COLUMNS = ("image", "panoptic_mask")
+# Those whose values are a file's bytes and path.
+FILE_FEATURES = ("Image", "Audio", "Video", "Pdf")
 _OBJECT_COLUMNS = ("objects", "segments")
 METADATA_KEY = b"huggingface"
+# Where `datasets` has another name for a type than Arrow has.
+_DTYPES = {"double": "float64", "float": "float32", "halffloat": "float16"}
+_DTYPES |= {"date32[day]": "date32", "date64[ms]": "date64"}
 
 
 def features_of(schema: pa.Schema, class_names: Sequence[str]) -> Record:
@@ -25,34 +31,58 @@ def features_of(schema: pa.Schema, class_names: Sequence[str]) -> Record:
         elif field.name in _OBJECT_COLUMNS:
             # A sequence of a dict is a struct of lists, with the accessor that each version's
             # own examples use.
-            items = {member.name: _feature(member.type.value_type) for member in field.type}
+            items = {m.name: _carried(m) or feature_of(m.type.value_type) for m in field.type}
             items["category"] = {"names": list(class_names), "_type": "ClassLabel"}
             features[field.name] = {"feature": items, "_type": "Sequence"}
         else:
-            features[field.name] = _feature(field.type)
+            features[field.name] = _carried(field) or feature_of(field.type)
     return features
 
 
-def _feature(kind: pa.DataType) -> Any:
+def feature_of(kind: pa.DataType) -> Any:
+    if kind == IMAGE:
+        return {"_type": "Image"}
     if pa.types.is_struct(kind):
-        return {field.name: _feature(field.type) for field in kind}
-    if pa.types.is_fixed_size_list(kind):
-        return {"feature": _feature(kind.value_type), "length": kind.list_size, "_type": "Sequence"}
-    if pa.types.is_list(kind):
-        item = _feature(kind.value_type)
-        return (
-            [item]
-            if pa.types.is_struct(kind.value_type)
-            else {"feature": item, "_type": "Sequence"}
-        )
-    return {"dtype": "float64" if kind == pa.float64() else str(kind), "_type": "Value"}
+        return {field.name: feature_of(field.type) for field in kind}
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return list_feature(feature_of(kind.value_type), getattr(kind, "list_size", -1))
+    return {"dtype": _DTYPES.get(str(kind), str(kind)), "_type": "Value"}
+
+
+def list_feature(item: Any, length: int) -> Any:
+    """A `Sequence` of a struct would be a struct of lists, so a list of those has no length."""
+    if type(item) is dict and "_type" not in item:
+        return [item]
+    return {"feature": item, **({"length": length} if length >= 0 else {}), "_type": "Sequence"}
+
+
+def feature_field(name: str, feature: Any) -> pa.Field:
+    """It carries its feature if its type does not say that, as for a `ClassLabel`."""
+    kind = _arrow_type(feature)
+    metadata = None if feature == feature_of(kind) else {FEATURE_KEY: json.dumps(feature)}
+    return pa.field(name, kind, metadata=metadata)
+
+
+def _carried(field: pa.Field) -> Any:
+    return json.loads((field.metadata or {}).get(FEATURE_KEY, "null"))
 
 
 def schema_of(features: Record) -> pa.Schema:
     """The Arrow schema of features that `features_of` made, carrying them as its metadata."""
-    return with_features(
-        pa.schema({name: _arrow_type(f) for name, f in features.items()}), features
-    )
+    fields = []
+    for name, feature in features.items():
+        if name in _OBJECT_COLUMNS and type(feature) is dict and "feature" in feature:
+            # The label map is the dataset's, and not the field's.
+            members = (
+                feature_field(key, item) if key != "category" else pa.field(key, _arrow_type(item))
+                for key, item in feature["feature"].items()
+            )
+            fields.append(
+                pa.field(name, pa.struct([m.with_type(pa.list_(m.type)) for m in members]))
+            )
+        else:
+            fields.append(feature_field(name, feature))
+    return with_features(pa.schema(fields), features)
 
 
 def with_features(schema: pa.Schema, features: Record) -> pa.Schema:
@@ -70,10 +100,18 @@ def _arrow_type(feature: Any) -> pa.DataType:
             return pa.struct({name: pa.list_(_arrow_type(member)) for name, member in item.items()})
         case "Sequence":
             return pa.list_(_arrow_type(feature["feature"]), feature.get("length", -1))
-        case "Image":
+        case name if name in FILE_FEATURES:
             return IMAGE
         case _:
-            return pa.type_for_alias(feature.get("dtype", "int64"))
+            return _value_type(feature.get("dtype", "int64"))
+
+
+def _value_type(dtype: str) -> pa.DataType:
+    if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.+)\]", dtype):
+        return pa.timestamp(*zoned.groups())
+    if decimal := re.fullmatch(r"(decimal\d+)\((\d+), (-?\d+)\)", dtype):
+        return getattr(pa, decimal[1])(int(decimal[2]), int(decimal[3]))
+    return pa.type_for_alias(dtype)
 
 
 def class_names_of(features: Record) -> list[str]:
@@ -101,7 +139,8 @@ def _yaml(feature: Any) -> Record:
         case "ClassLabel":
             names = {str(index): name for index, name in enumerate(feature["names"])}
             return {"dtype": {"class_label": {"names": names}}}
-        case "Image":
-            return {"dtype": "image"}
+        case name if name in FILE_FEATURES:
+            settings = {key: value for key, value in feature.items() if key != "_type"}
+            return {"dtype": {name.lower(): settings} if settings else name.lower()}
         case _:
             return {"dtype": feature["dtype"]}

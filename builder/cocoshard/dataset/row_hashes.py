@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.values import EXACT_FLOAT
-from cocoshard.schema.arrays import Indices
+from cocoshard.schema.arrays import Indices, to_values
 from cocoshard.schema.columns import ROW_COLUMNS, SOURCE_NAME
 from cocoshard.schema.images import NAME_KEYS
 from cocoshard.schema.widening import OBJECT_LISTS
@@ -95,7 +95,7 @@ def of_values(array: pa.Array) -> Hashes:
         hashes[is_number.to_numpy(zero_copy_only=False)] = of_values(numbers)
         return hashes
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-        return of_texts(str(value).lower().encode() for value in array.to_pylist())
+        return of_texts(str(value).lower().encode() for value in to_values(array))
     values = array.to_numpy()
     hashes = mixed(values.astype(np.float64).view(np.uint64) + np.uint64(1))
     if pa.types.is_integer(kind) and (is_wide := np.abs(values) > EXACT_FLOAT).any():

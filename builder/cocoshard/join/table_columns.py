@@ -13,6 +13,8 @@ from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
 from cocoshard.formats.coco.layout import AnnotationFile
+from cocoshard.formats.rows.cells import leaf_types
+from cocoshard.formats.rows.ready import RowListing
 from cocoshard.join.image_files import Images
 from cocoshard.metadata.keys import match_rows
 from cocoshard.metadata.table import TABLE_SUFFIXES, NoKeyColumnError, Table, read_table
@@ -38,9 +40,46 @@ class TableColumns:
     has_row: list[bool] = field(default_factory=list)
     # A row's key as written, where neither a column nor the row's own values show it.
     keys: list[str | None] = field(default_factory=list)
+    # Of columns that carry their feature.
+    fields: dict[str, pa.Field] = field(default_factory=dict)
+
+    def schema(self) -> tuple[pa.Field, ...]:
+        return tuple(self.fields.get(n) or pa.field(n, c.type) for n, c in self.columns.items())
 
 
 def join_metadata(
+    listing: Listing,
+    files: Sequence[AnnotationFile],
+    images: Images,
+    taken: Collection[str],
+    report: Report,
+    note: Note,
+) -> TableColumns:
+    if not isinstance(listing, RowListing):
+        return _join_tables(listing, files, images, taken, report, note)
+    cells = listing.cells_of(images.splits, images.ids)
+    names = [_free_name(name, taken, cells.schema.names) for name in cells.schema.names]
+    metadata = _join_tables(listing, files, images, {*taken, *names}, report, note)
+    _add_cells(metadata, cells, names, note)
+    return metadata
+
+
+def _add_cells(metadata: TableColumns, cells: pa.RecordBatch, names: list[str], note: Note) -> None:
+    """A dataset's own columns come before those of a table that is joined to it."""
+    metadata.columns = dict(zip(names, cells.columns, strict=True)) | metadata.columns
+    for name, own in zip(names, cells.schema, strict=True):
+        metadata.fields[name] = own.with_name(name)
+        if name != own.name:
+            note(f"The column {shown(own.name)} is called {shown(name)}, since that name is taken.")
+        if pa.binary() in leaf_types(own.type):
+            note(f"The column {shown(name)} holds files, which an export leaves out.")
+            continue
+        if metadata.key is None:
+            metadata.key, metadata.names = "file_name", {"file_name": None}
+        metadata.names[_free_name(name, metadata.names, ())] = name
+
+
+def _join_tables(
     listing: Listing,
     files: Sequence[AnnotationFile],
     images: Images,

@@ -1,7 +1,8 @@
 """One type that holds the values of two, and moving values into such a type and back."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from datetime import time, timedelta
 from functools import reduce
 from typing import Any
 
@@ -23,6 +24,7 @@ _BLANKS: dict[str, Any] = {
     "objects.keypoints": [],
     "objects.num_keypoints": 0,
 }
+_UNITS = ("s", "ms", "us", "ns")
 
 
 class InexactError(CocoshardError):
@@ -36,6 +38,8 @@ def widest(kinds: Iterable[pa.DataType]) -> pa.DataType:
 def _wider(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     if a == b:
         return a
+    if pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and a.tz == b.tz:
+        return max(a, b, key=lambda kind: _UNITS.index(kind.unit))
     if pa.types.is_struct(a) and pa.types.is_struct(b):
         fields = [*a, *b]
         names = dict.fromkeys(field.name for field in fields)
@@ -74,11 +78,23 @@ def _recast_objects(field: pa.Field, column: pa.StructArray | None, rows: int) -
     return pa.StructArray.from_arrays(lists, fields=list(field.type))
 
 
+def as_column(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    return _recast("", array, kind, len(array))
+
+
+def shared_feature(name: str, kind: pa.DataType, fields: Sequence[pa.Field]) -> pa.Field:
+    """A field's metadata is its feature, which holds only if all that it stands for have it."""
+    agree = all(f.metadata == fields[0].metadata and f.type == kind for f in fields)
+    return pa.field(name, kind, metadata=fields[0].metadata if agree else None)
+
+
 def _recast(name: str, array: pa.Array | None, kind: pa.DataType, count: int) -> pa.Array:
     if array is None:
         return pa.array([_BLANKS[name]] * count, kind) if name in _BLANKS else pa.nulls(count, kind)
     if array.type == kind:
         return array
+    if pa.types.is_timestamp(array.type) and pa.types.is_timestamp(kind):
+        return array.cast(kind)
     try:
         return pa.array([as_type(value, kind) for value in to_values(array)], kind)
     except InexactError:
@@ -94,6 +110,8 @@ def as_type(value: Any, kind: pa.DataType) -> Any:
     if type(value) is str:
         if pa.types.is_binary(kind):
             return base64.b64decode(value)
+        if pa.types.is_time(kind) or pa.types.is_duration(kind):
+            return msgspec.convert(value, time if pa.types.is_time(kind) else timedelta)
         if not (pa.types.is_nested(kind) or _is_number(kind) or kind == pa.bool_()):
             return pa.scalar(value).cast(kind).as_py()
         value = loads(value)

@@ -1,0 +1,1 @@
+"""Other programs' datasets as a source: Parquet, Arrow, imagefolder and `datasets` objects."""

@@ -1,0 +1,149 @@
+"""The files that a dataset's cells hold or name, put where they can be read in any order."""
+
+import os
+import posixpath
+import re
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import xxhash
+
+from cocoshard.base import limits
+from cocoshard.base.errors import CocoshardError, SourceError
+from cocoshard.base.text import human_size, shown
+from cocoshard.base.values import Record
+from cocoshard.files.image_folder import as_prefix
+from cocoshard.files.tree import Entry, Folder, Tree, are_local, path_parts
+from cocoshard.schema.image_header import read_header
+from cocoshard.storage.local import LocalStore
+from cocoshard.storage.locations import protocol_of
+
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|[\w+.-]+://")
+_ENDINGS = {b"\x89P": ".png", b"GI": ".gif", b"RI": ".webp", b"BM": ".bmp"}
+_ENDINGS |= {b"II": ".tif", b"MM": ".tif", b"\xff\xd8": ".jpg"}
+
+
+class Picture(msgspec.Struct, array_like=True):
+    name: str
+    # Of its bytes, and its name in the zip. Empty if there are none.
+    digest: str = ""
+    # Its path in the source, if it is read from there.
+    path: str = ""
+    size: tuple[int, int] = (0, 0)
+    why_missing: str = ""
+
+
+class Places:
+    """Where a path may lead. Only a dataset on this machine may name files outside itself."""
+
+    def __init__(
+        self, tree: Tree, given: Sequence[str], beside: Folder | None, is_python: bool
+    ) -> None:
+        self.tree, self._given = tree, list(map(as_prefix, given))
+        self._beside, self._is_python = beside, is_python
+        self._is_local = is_python or bool(beside and isinstance(beside.store, LocalStore))
+        # What was looked at, beside the data files.
+        self.uses_tree = self.looks_outside = False
+        self.fetched = 0
+
+    def entry(self, path: str, folder: str) -> Entry | None:
+        self.uses_tree = True
+        name = "/".join(path_parts(path))
+        paths = [f"{home}{end}" for end in (name, posixpath.basename(name)) for home in self._given]
+        if not _ABSOLUTE.match(path):
+            paths += [posixpath.normpath(home + path.replace("\\", "/")) for home in (folder, "")]
+        return next(filter(None, map(self.tree.files.get, paths)), None)
+
+    def read_outside(self, path: str) -> bytes | None:
+        """Such a file may change while the dataset does not."""
+        self.looks_outside = True
+        if protocol_of(path) != "file":
+            return _fetched(path) if self._is_python else None
+        if self._beside and not _ABSOLUTE.match(path) and ".." not in re.split(r"[/\\]", path):
+            entry = self._beside.entry("/".join(path_parts(path))) if path_parts(path) else None
+            return entry and entry.read()
+        if not (self._is_local and (self._is_python or os.path.isabs(path))):
+            return None
+        folder, name = os.path.split(os.path.abspath(path))
+        entry = Folder(LocalStore(folder)).entry(name) if os.path.isfile(path) else None
+        return entry and entry.read()
+
+
+def _fetched(url: str) -> bytes | None:
+    """A streamed dataset names its files by URL, which `datasets` would open as well."""
+    import fsspec
+
+    try:
+        with fsspec.open(url) as file:
+            return bytes(file.read())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, ImportError) as error:
+        where = shown(url.partition("?")[0].rpartition("@")[2])
+        raise SourceError(
+            f"Cannot read the image {where} ({type(error).__name__}). Load the dataset without "
+            "streaming."
+        ) from error
+
+
+class Pictures:
+    def __init__(self, archive: zipfile.ZipFile, places: Places) -> None:
+        self._archive, self._places = archive, places
+
+    def add(self, cell: Any, folder: str) -> Picture:
+        """`cell` is an image's struct, its bytes or its path."""
+        data, path, entry, why = self._content(cell, folder)
+        name = _relative(path)
+        if not data:
+            return Picture(path, why_missing=why)
+        if len(data) > limits.IMAGE_BYTES:
+            raise SourceError(
+                f"The image {shown(name)} holds {human_size(len(data))}, past the limit of "
+                f"{limits.IMAGE_BYTES >> 30} GiB. Tile it, or take it out of the dataset."
+            )
+        digest, header = xxhash.xxh3_128_hexdigest(data), read_header(data)
+        stays = entry is not None and are_local([entry])
+        if not stays and digest not in self._archive.NameToInfo:
+            self._archive.writestr(zipfile.ZipInfo(digest), data)
+        return Picture(
+            name or digest[:16] + _ENDINGS.get(data[:2], ""),
+            digest,
+            entry.path if entry and stays else "",
+            header.displayed if header else (0, 0),
+        )
+
+    def embedded(self, cell: Record, folder: str) -> Record | None:
+        data, path, _, _ = self._content(cell, folder)
+        return {"bytes": data, "path": _relative(path) or None} if data else None
+
+    def _content(self, cell: Any, folder: str) -> tuple[bytes | None, str, Entry | None, str]:
+        if type(cell) is not dict:
+            cell = {"path" if type(cell) is str else "bytes": cell}
+        data, path = cell.get("bytes"), str(cell.get("path") or "")
+        if type(data) is bytes and data:
+            return data, path, None, ""
+        if not path:
+            return None, "", None, "its cell is empty"
+        entry = self._places.entry(path, folder)
+        try:
+            data = entry.read() if entry else self._places.read_outside(path)
+        except (CocoshardError, ValueError) as error:
+            if protocol_of(path) != "file" or (entry and not are_local([entry])):
+                raise
+            self._places.looks_outside = True
+            return None, path, None, str(error)
+        self._places.fetched += bool(data and not entry and _ABSOLUTE.match(path))
+        why = "there is no such file" if data is None else "its file is empty"
+        if protocol_of(path) != "file":
+            why = "it is a URL, and no file of the source"
+        return data, path, entry, why
+
+
+def _relative(path: str) -> str:
+    """A dataset names no place on the machine that it was made on."""
+    if not _ABSOLUTE.match(path):
+        return path if path_parts(path) else ""
+    path = path.partition("::")[0].partition("?")[0] if "://" in path else path
+    return "".join(path_parts(path)[-1:])
