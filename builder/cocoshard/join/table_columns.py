@@ -12,12 +12,14 @@ from cocoshard.base.problems import Note, Report
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
+from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.layout import AnnotationFile
 from cocoshard.formats.rows.cells import leaf_types
 from cocoshard.formats.rows.ready import RowListing
 from cocoshard.join.image_files import Images
 from cocoshard.metadata.keys import match_rows
 from cocoshard.metadata.table import TABLE_SUFFIXES, NoKeyColumnError, Table, read_table
+from cocoshard.schema.arrays import IMAGE
 from cocoshard.schema.fields import extra_field
 from cocoshard.schema.inferred_types import InferredType
 
@@ -42,6 +44,8 @@ class TableColumns:
     keys: list[str | None] = field(default_factory=list)
     # Of columns that carry their feature.
     fields: dict[str, pa.Field] = field(default_factory=dict)
+    # The files of each column that has only their digests.
+    files: dict[str, list[Entry | None]] = field(default_factory=dict)
 
     def schema(self) -> tuple[pa.Field, ...]:
         return tuple(self.fields.get(n) or pa.field(n, c.type) for n, c in self.columns.items())
@@ -61,6 +65,9 @@ def join_metadata(
     names = [_free_name(name, taken, cells.schema.names) for name in cells.schema.names]
     metadata = _join_tables(listing, files, images, {*taken, *names}, report, note)
     _add_cells(metadata, cells, names, note)
+    for name in (name for name in names if metadata.columns[name].type == IMAGE):
+        digests = metadata.columns[name].flatten()[0].to_pylist()
+        metadata.files[name] = [own and listing.cell_files[own.decode()] for own in digests]
     return metadata
 
 

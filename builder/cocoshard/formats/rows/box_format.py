@@ -87,7 +87,7 @@ class Evidence(msgspec.Struct):
                 left.remove("cxcywh")
             elif left == ["cxcywh"]:
                 return None
-        stands = len(left) == 1 and misfits[left[0]] <= max(1, _MANY / 2 * self.count)
+        stands = len(left) == 1 and misfits[left[0]] <= _MANY / 2 * self.count
         return left[0] + ending if stands else None
 
     def _question(self, location: str, ending: str) -> SourceError:

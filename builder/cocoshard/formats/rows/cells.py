@@ -38,22 +38,22 @@ def is_file(kind: pa.DataType) -> bool:
 
 def plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
     """With one type for each kind of value, whichever library wrote it."""
-    columns = [column.cast(_plain_type(column.type)) for column in batch.columns]
+    columns = [column.cast(plain_type(column.type)) for column in batch.columns]
     return pa.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain_type(kind.storage_type)
+        return plain_type(kind.storage_type)
     if types.is_dictionary(kind):
-        return _plain_type(kind.value_type)
+        return plain_type(kind.value_type)
     if types.is_map(kind):
-        pair = {"key": _plain_type(kind.key_type), "value": _plain_type(kind.item_type)}
+        pair = {"key": plain_type(kind.key_type), "value": plain_type(kind.item_type)}
         return pa.list_(pa.struct(pair))
     if is_list(kind):
-        return pa.list_(_plain_type(kind.value_type), getattr(kind, "list_size", -1))
+        return pa.list_(plain_type(kind.value_type), getattr(kind, "list_size", -1))
     if types.is_struct(kind):
-        return pa.struct([(member.name, _plain_type(member.type)) for member in kind])
+        return pa.struct([(member.name, plain_type(member.type)) for member in kind])
     return pa.binary() if types.is_fixed_size_binary(kind) else _SAME_VALUES.get(kind, kind)
 
 
@@ -123,6 +123,8 @@ def joined(lots: Sequence[pa.RecordBatch], counts: Sequence[int], note: Note) ->
         filled = [lot for lot in having if lot[name].null_count < lot.num_rows] or having
         field = agreed([lot.schema.field(name) for lot in filled], note)
         try:
+            if field.type != IMAGE and any(lot[name].type == IMAGE for lot in filled):
+                raise InexactError
             chunks = [
                 as_column(lot[name], field.type)
                 if name in lot.schema.names

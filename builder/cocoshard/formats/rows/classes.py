@@ -19,7 +19,7 @@ def categories_of(packed: Packed, tables: Sequence[Record]) -> dict[Any, Record]
     names = [*packed.class_names, *sorted(label for label in used if type(label) is str)]
     numbers = sorted(label for label in used if type(label) is int)
     labels = list(dict.fromkeys([*names, *numbers, *[None] * (None in used)]))
-    known: dict[str, Record] = {}
+    known: dict[Any, Record] = {}
     for category_id, category in (pair for own in tables for pair in declared_categories(own)):
         record = known.setdefault(name_of(category_id, category), {})
         record.update({k: v for k, v in category.items() if record.get(k) in (None, [], "")})

@@ -163,16 +163,17 @@ class _Writer:
 
     def finish(self, archive: zipfile.ZipFile) -> None:
         index, named = self._index, {name for split, name in self._splits.items() if split}
-        head = {
+        head: Record = {
             key: next((own[key] for own in self._tables if type(own.get(key)) is kind), kind())
             for key, kind in (("info", dict), ("licenses", list))
         }
         head |= {"info": without_declaration(head["info"])}
-        head |= {"categories": list(self._categories.values())}
+        classes = {"categories": list(self._categories.values())}
         for split, task in (key for key in self._spools if key[1] != "images"):
             index.documents[_path(task, split)] = (split if split in named else None, split)
             with archive.open(zipfile.ZipInfo(_path(task, split)), "w", force_zip64=True) as file:
-                file.write(dump_bytes(head)[:-1])
+                # pycocotools fails on captions beside categories.
+                file.write(dump_bytes(head if task == "captions" else head | classes)[:-1])
                 for key, table in ((b"images", "images"), (b"annotations", task)):
                     spool = self._spools[split, table]
                     spool.seek(0)

@@ -148,16 +148,16 @@ def _mount_zips(listing: Listing) -> bool:
 
 
 def _list_object(source: object, options: SourceOptions, storage: StorageOptions) -> Listing:
-    splits, notes = python_objects.by_split(source), list[str]()
+    splits, notes = python_objects.by_split(source), dict[str, None]()
     _require_dataset_format(options)
     listing = _list_options(options, storage)
     places = Places(listing.tree, [item.path for item in listing.images], None, is_python=True)
-    parts = python_objects.parts_of(splits, notes.append)
+    parts = python_objects.parts_of(splits, notes.setdefault)
     # Nothing tells that a later object has the same rows, so nothing is kept for it.
     with explained("write", "the temporary folder"):
         folder = TempFolder()
         packed = pack(parts, places, folder.path)
-        packed.notes += dict.fromkeys(notes)
+        packed.notes += notes
         listing.location, store = f"dataset-{packed.digest[:8]}", LocalStore(folder.path)
         weakref.finalize(store, id, folder)  # The folder lasts as long as its entries.
         return _as_listing(listing, store, packed, python_objects.files_behind(splits))
@@ -265,6 +265,7 @@ def _as_listing(listing: Listing, store: Store, packed: Packed, behind: list[str
         index=index,
         cells=pa.ipc.open_stream(store.read(CELLS)).read_next_batch(),
         object_fields=pa.ipc.read_schema(pa.py_buffer(store.read(MEMBERS))),
+        cell_files=pictures,
         is_own=packed.is_own,
     )
 

@@ -22,7 +22,7 @@ from cocoshard.formats.rows.box_format import Evidence
 from cocoshard.formats.rows.parts import Leaves, Part, stored_leaves
 from cocoshard.formats.rows.pictures import Pictures, Places
 from cocoshard.formats.rows.shape import ObjectColumns, Shape, shape_of
-from cocoshard.schema.arrays import to_values
+from cocoshard.schema.arrays import IMAGE, to_values
 from cocoshard.schema.columns import OBJECT_COLUMNS
 from cocoshard.schema.fields import to_int
 
@@ -130,13 +130,13 @@ class _Packer:
         """Gives the paths in each row that lead nowhere."""
         lost: list[list[str]] = [[] for _ in range(batch.num_rows)]
 
-        def embed(row: int, cell: Record) -> Record | None:
-            found = self._pictures.embedded(cell, part.folder)
+        def embed(field: pa.Field, row: int, cell: Record) -> Record | None:
+            found = self._pictures.embedded(cell, part.folder, field.type == IMAGE)
             if found is None and cell.get("path"):
                 lost[row].append(cell["path"])
             return found
 
-        columns = [cells.with_files(batch[field.name], field.type, embed) for field in fields]
+        columns = [cells.with_files(batch[f.name], f.type, partial(embed, f)) for f in fields]
         self._lots.append(pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields)))
         self._counts.append(batch.num_rows)
         return lost

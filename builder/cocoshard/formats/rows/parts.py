@@ -25,7 +25,8 @@ from cocoshard.storage.local import LocalStore
 # Features that say more than their Arrow type, by the names that lead to each. Lists do not
 # count, which is where the versions of `datasets` differ.
 Leaves: TypeAlias = dict[tuple[str, ...], Record]
-UNTYPED_ROWS = 32
+# Where nothing tells how large the rows are.
+BATCH_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def typed(rows: Iterable[Record], name: str) -> Iterator[pa.RecordBatch]:
     remaining, count = iter(rows), 0
     kinds: dict[str, pa.Schema] = {}
     with tempfile.TemporaryFile() as spool:
-        while lot := list(islice(remaining, UNTYPED_ROWS)):
+        while lot := list(islice(remaining, BATCH_ROWS)):
             for key in dict.fromkeys(key for row in lot for key in row):
                 try:
                     own = pa.schema({key: pa.array([row.get(key) for row in lot]).type})
@@ -131,7 +132,7 @@ def typed(rows: Iterable[Record], name: str) -> Iterator[pa.RecordBatch]:
                 except (pa.ArrowException, OverflowError, UnicodeError) as error:
                     raise SourceError(
                         f"The column {key!r} of {name} has values that no one type holds, by row "
-                        f"{count * UNTYPED_ROWS + len(lot):,} ({str(error)[:200]}). Give them one."
+                        f"{count * BATCH_ROWS + len(lot):,} ({str(error)[:200]}). Give them one."
                     ) from None
             with explained("write", "the temporary folder"):
                 pickle.dump(lot, spool)

@@ -105,8 +105,8 @@ class Pictures:
             )
         digest, header = xxhash.xxh3_128_hexdigest(data), read_header(data)
         stays = entry is not None and are_local([entry])
-        if not stays and digest not in self._archive.NameToInfo:
-            self._archive.writestr(zipfile.ZipInfo(digest), data)
+        if not stays:
+            self._keep(digest, data)
         return Picture(
             name or digest[:16] + _ENDINGS.get(data[:2], ""),
             digest,
@@ -114,8 +114,16 @@ class Pictures:
             header.displayed if header else (0, 0),
         )
 
-    def embedded(self, cell: Record, folder: str) -> Record | None:
+    def _keep(self, digest: str, data: bytes) -> None:
+        if digest not in self._archive.NameToInfo:
+            self._archive.writestr(zipfile.ZipInfo(digest), data)
+
+    def embedded(self, cell: Record, folder: str, is_set_aside: bool) -> Record | None:
+        """The cell of another column. A file that is set aside has its digest for its bytes."""
         data, path, _, _ = self._content(cell, folder)
+        if data and is_set_aside:
+            self._keep(digest := xxhash.xxh3_128_hexdigest(data), data)
+            data = digest.encode()
         return {"bytes": data, "path": _relative(path) or None} if data else None
 
     def _content(self, cell: Any, folder: str) -> tuple[bytes | None, str, Entry | None, str]:

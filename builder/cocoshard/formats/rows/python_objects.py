@@ -1,17 +1,23 @@
 """A `Dataset`, a `DatasetDict` or their iterable kin, as parts."""
 
+import io
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
-from cocoshard.base.errors import UsageError
+from cocoshard.base.errors import SourceError, UsageError
 from cocoshard.base.problems import Note
+from cocoshard.base.values import Record
+from cocoshard.formats.rows.cells import plain_type
 from cocoshard.formats.rows.finding import own_split
-from cocoshard.formats.rows.parts import UNTYPED_ROWS, Part, rich_leaves, typed
+from cocoshard.formats.rows.parts import BATCH_ROWS, Part, rich_leaves, typed
 
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _REMEDIES = {
     "DataFrame": " Make it one with `datasets.Dataset.from_pandas`, or write it as Parquet.",
     "Table": " Make it one with `datasets.Dataset(table)`.",
@@ -45,17 +51,12 @@ def parts_of(splits: Mapping[str | None, Any], note: Note) -> list[Part]:
     parts = []
     for split, dataset in splits.items():
         name = f"the {type(dataset).__name__}" + (f" {split!r}" if split else "")
-        if getattr(dataset, "format", {}).get("type") == "custom":
-            note("A dataset's transform is not applied. Use `map` for changes that are to be kept.")
-        if dataset.features is None:
-            note(
-                f"An {type(dataset).__name__} forgets its features in `map`, class names "
-                "included, unless that is given `features=`."
-            )
-            parts.append(Part(name, split, partial(_untyped_batches, dataset, name)))
+        if isinstance(dataset, sys.modules["datasets"].Dataset):
+            batches = partial(_batches, dataset, note)
         else:
-            leaves = rich_leaves(dataset.features.to_dict())
-            parts.append(Part(name, split, partial(_batches, dataset), leaves))
+            batches = partial(_streamed_batches, dataset, name, note)
+        leaves = rich_leaves(dataset.features.to_dict()) if dataset.features else {}
+        parts.append(Part(name, split, batches, leaves))
     return parts
 
 
@@ -68,25 +69,59 @@ def files_behind(splits: Mapping[str | None, Any]) -> list[str]:
     return paths
 
 
-def _batches(dataset: Any) -> Iterator[pa.RecordBatch]:
+def _batches(dataset: Any, note: Note) -> Iterator[pa.RecordBatch]:
     """As Arrow, so that no image is decoded, whatever format the dataset was given."""
-    for table in dataset.with_format("arrow").iter(UNTYPED_ROWS):
+    if dataset.format["type"] == "custom":
+        note("A dataset's transform is not applied. Use `map` for changes that are to be kept.")
+    for table in dataset.with_format("arrow").iter(BATCH_ROWS):
         # The dataset's features are newer than any that its table carries.
         yield from table.replace_schema_metadata().combine_chunks().to_batches()
 
 
-def _untyped_batches(dataset: Any, name: str) -> Iterator[pa.RecordBatch]:
-    from PIL import Image
+def _streamed_batches(dataset: Any, name: str, note: Note) -> Iterator[pa.RecordBatch]:
+    """Row by row: after `filter` or `map`, a stream's own Arrow has no one schema."""
+    rows = dataset.with_format(None)
+    if not dataset.features:
+        note(
+            f"An {type(dataset).__name__} forgets its features in `map`, class names included, "
+            "unless that is given `features=`."
+        )
+        yield from typed((_plain(row, note) for row in rows), name)
+        return
+    schema = pa.schema((f.name, plain_type(f.type)) for f in dataset.features.arrow_schema)
+    remaining = (_plain(row, note) for row in rows.decode(False))
+    while lot := list(islice(remaining, BATCH_ROWS)):
+        try:
+            yield pa.RecordBatch.from_pylist(lot, schema)
+        except (pa.ArrowException, OverflowError) as error:
+            raise SourceError(
+                f"The rows of {name} do not fit its features ({str(error)[:200]}). Give `map` the "
+                "features of what it returns."
+            ) from None
 
-    encode = sys.modules["datasets"].Image().encode_example
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        if isinstance(value, Image.Image):
-            return encode(value)
-        return value.tolist() if hasattr(value, "tolist") else value
+def _plain(value: Any, note: Note) -> Any:
+    if type(value) in (float, int, str, bytes):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item, note) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, note) for item in value]
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        return _encoded(value, note)
+    return value.tolist() if hasattr(value, "tolist") else value
 
-    return typed(map(plain, dataset.with_format(None)), name)
+
+def _encoded(image: Any, note: Note) -> Record:
+    if path := getattr(image, "filename", None):
+        return {"bytes": None, "path": os.fspath(path)}
+    note(
+        "A stream's `filter` or `map` decoded the images, so they were encoded again. To keep "
+        "their files, call `.decode(False)` before those."
+    )
+    file = io.BytesIO()
+    if image.format == "JPEG":
+        image.save(file, "JPEG", quality="keep")
+    else:
+        image.save(file, "PNG" if image.mode in _PNG_MODES else "TIFF")
+    return {"bytes": file.getvalue(), "path": None}

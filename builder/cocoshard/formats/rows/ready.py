@@ -8,6 +8,7 @@ import pyarrow as pa
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Note, Report
 from cocoshard.files.listing import Listing
+from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.json_text import JsonOpener
 from cocoshard.formats.protocols import CocoText
 from cocoshard.formats.rows.documents import Index
@@ -20,6 +21,8 @@ class RowListing(Listing):
     # The other columns, and the other members of the objects. A field carries its feature.
     cells: pa.RecordBatch = field(repr=False)
     object_fields: pa.Schema = field(repr=False)
+    # By their digests, which a column of files has in place of its bytes.
+    cell_files: dict[str, Entry] = field(repr=False)
     is_own: bool
 
     def documents(self, report: Report, note: Note) -> Iterator[CocoText]:

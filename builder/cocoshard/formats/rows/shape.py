@@ -107,7 +107,7 @@ def shape_of(schema: pa.Schema, leaves: Leaves, part: str) -> Shape:
     segments = None
     if is_file(kinds.get("panoptic_mask", pa.null())) and "segments" in kinds:
         segments = _held("segments", kinds["segments"], leaves)
-        found["panoptic_mask"] = segments and "panoptic_mask"
+        found["panoptic_mask"] = "panoptic_mask" if segments else None
     known = {key: name for key, name in found.items() if name}
     used = {image, objects.holder, segments and "segments", is_own and "extra", *known.values()}
     # pandas and Dask write their index as a column.
