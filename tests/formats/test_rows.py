@@ -404,6 +404,19 @@ def test_other_columns_keep_their_features_and_values(tmp_path, out):
     assert (first["day"], first["nano"]) == ("2024-05-06", "2024-05-06T07:08:09")
 
 
+def test_labels_and_dates_divide_rows_and_reach_arrow_and_the_builder(tmp_path, out):
+    days = [dt.datetime(2024, 5, day) for day in (1, 1, 2)]
+    stage = ([0, 1, 1], ClassLabel(names=["train", "test"]))
+    source = plain(stage=stage, day=(days, Value("timestamp[s]")))
+    assert cocoshard.check(source, split_column="stage").rows == {"train": 1, "test": 2}
+    options = {"split_ratios": "train=0.7,test=0.3", "group_by": "day"}
+    assert cocoshard.build(source, out, **options).rows == {"train": 2, "test": 1}
+    cocoshard.write_state(out)
+    assert datasets.load_from_disk(str(out))["test"][0]["day"] == days[2]
+    loaded = cocoshard.load_dataset(source, split="train", cache_dir=str(tmp_path / "cache"))
+    assert (loaded.features["stage"], list(loaded["day"])) == (stage[1], days)
+
+
 def test_a_table_is_joined_and_taken_names_step_aside(tmp_path, out):
     (tmp_path / "table.csv").write_text("file_name,site\n0.jpg,a\n1.jpg,b\n2.jpg,c\n")
     source = plain(extra=(["x", "y", "z"], Value("string")))
@@ -483,7 +496,7 @@ def test_a_rebuild_is_incremental_and_the_cache_holds_one_copy(tmp_path, out, mo
 
 
 def test_annotation_files_win_over_rows_beside_them(sample, out):
-    write(sample, {"rows.parquet": parquet(plain())})
+    write(sample, {"rows.parquet": parquet(plain()), "other/metadata.parquet": parquet(plain())})
     assert sum(cocoshard.build(sample, out).rows.values()) == 40
     assert cocoshard.build(sample, out / "rows", source_format="dataset").rows == {"train": 3}
 

@@ -81,7 +81,7 @@ def field_for(
         if leaf.get("_type") == "ClassLabel" and types.is_integer(kind):
             return {"names": list(map(str, leaf.get("names") or ())), "_type": "ClassLabel"}
         if leaf:
-            note(f"The column {shown(name)} keeps its values, and is no longer a {leaf['_type']}.")
+            note(f"The column {shown(name)} keeps its values, without the feature {leaf['_type']}.")
         if types.is_struct(kind) and kind.num_fields and "_type" not in kind.names:
             return {member.name: feature(member.type, (*place, member.name)) for member in kind}
         return feature_of(pa.string() if types.is_null(kind) or types.is_struct(kind) else kind)
