@@ -439,6 +439,7 @@ def test_repeated_names_and_ids_keep_their_own_pictures(tmp_path, out):
 def test_a_path_to_nowhere_is_a_problem_and_is_not_guessed(tmp_path, out):
     source = write(tmp_path / "source", imagefolder())
     (source / "train/1.jpg").rename(source / "train/1.png")
+    write(source, {"1.jpg": picture(8), "train/old/1.jpg": picture(7)})
     result = cocoshard.build(source, out)
     assert result.rows == {"train": 2}
     (problem,) = (p for p in result.details if p.code == "missing-image")
@@ -462,6 +463,16 @@ def test_pictures_that_are_local_paths_are_embedded_and_followed(tmp_path, out):
     with pytest.raises(CocoshardError, match="no such file.*--images"):
         cocoshard.build(source, out)
     assert cocoshard.build(source, out, images=tmp_path / "moved").rows == {"train": 3}
+
+
+def test_each_splits_paths_lead_to_its_own_folder(tmp_path, out):
+    table = pq.read_table(io.BytesIO(parquet(plain())))
+    paths = table.set_column(1, "image", pa.array([f"{n}.jpg" for n in range(3)]))
+    for split, first in (("train", 0), ("test", 10)):
+        write(tmp_path / split, {f"{n}.jpg": picture(first + n) for n in range(3)})
+        pq.write_table(paths, write(tmp_path / "rows", {"a": b""}) / f"{split}.parquet")
+    cocoshard.build(tmp_path / "rows", out, images={s: tmp_path / s for s in ("train", "test")})
+    assert seen(out)[0] == seen(out, "test", range(10, 13))[0] == XYWH
 
 
 def test_a_dataset_elsewhere_cannot_name_this_machines_files(tmp_path, out):

@@ -47,9 +47,11 @@ def data_paths(tree: Tree) -> list[str]:
 def find_parts(tree: Tree, paths: list[str], location: str, note: Note) -> list[Part]:
     card = _card(tree)
     config = _config(card, location, note)
+    if folder := "/".join(path_parts(str(config.get("data_dir", "")))):
+        paths = [path for path in paths if path.startswith(f"{folder}/")] or paths
     splits = (
         _saved_splits(tree, paths)
-        or _declared_splits(config, paths, location)
+        or _declared_splits(config, tree, paths, location)
         or _named_splits(paths, note)
     )
     if unused := [path for path in paths if path not in splits and "data_files" in config]:
@@ -59,13 +61,18 @@ def find_parts(tree: Tree, paths: list[str], location: str, note: Note) -> list[
     own = (info for info in infos if info.get("config_name", wanted) == wanted or len(infos) == 1)
     leaves = dict(_class_labels(next(own, {}).get("features"), ()))
     return [
-        Part(path, split, partial(file_batches, tree.files[path]), leaves, _folder(path))
+        Part(path, split, partial(file_batches, tree.files[path]), leaves, _homes(path))
         for path, split in splits.items()
     ]
 
 
 def _folder(path: str) -> str:
     return as_prefix(posixpath.dirname(path))
+
+
+def _homes(path: str) -> tuple[str, ...]:
+    """An imagefolder's names start beside its table. Those in `data/` may start at the top."""
+    return (_folder(path),) if posixpath.basename(path).lower() in _TABLES else (_folder(path), "")
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -98,18 +105,20 @@ def _config(card: Record, location: str, note: Note) -> Record:
     )
 
 
-def _declared_splits(config: Record, paths: list[str], location: str) -> dict[str, str | None]:
+def _declared_splits(
+    config: Record, tree: Tree, paths: list[str], location: str
+) -> dict[str, str | None]:
     splits: dict[str, str | None] = {}
-    lacking = []
+    lacking, start = [], path_parts(str(config.get("data_dir", "")))
     for item in _as_list(config.get("data_files")):
         split, patterns = (
             (item.get("split"), item.get("path")) if type(item) is dict else ("", item)
         )
         for pattern in map(str, _as_list(patterns)):
             with suppress(ValueError, re.error):
-                fits = re.compile(glob_translate("/".join(path_parts(pattern)))).match
+                fits = re.compile(glob_translate("/".join(start + path_parts(pattern)))).match
                 found = list(filter(fits, paths))
-                lacking += [pattern] * (not found)
+                lacking += [] if found or any(map(fits, tree.files)) else [pattern]
                 splits.update((p, str(split) if split else None) for p in found if p not in splits)
     if splits and lacking:
         raise SourceError(

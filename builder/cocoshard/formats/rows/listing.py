@@ -25,6 +25,7 @@ from cocoshard.base.version import VERSION
 from cocoshard.dataset.opening import dataset_store, find_dataset
 from cocoshard.files.archive import Archive
 from cocoshard.files.cache import cache_folder, download
+from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing, list_source
 from cocoshard.files.tree import Entry, Folder, Tree, require_unchanged
 from cocoshard.formats.coco.reader import CocoReader
@@ -40,7 +41,7 @@ from cocoshard.formats.rows.ready import RowListing
 from cocoshard.storage.faults import explained
 from cocoshard.storage.hub_address import find_address
 from cocoshard.storage.local import LocalStore
-from cocoshard.storage.locations import open_parent, open_store, protocol_of
+from cocoshard.storage.locations import open_parent, protocol_of
 from cocoshard.storage.store import Stat, Store
 
 _COCO_KEY = re.compile(rb'"(images|annotations|categories|licenses|info)"\s*:\s*[\[{]')
@@ -74,8 +75,7 @@ def list_any(source: object, options: SourceOptions, storage: StorageOptions) ->
     paths, is_asked = data_paths(listing.tree), options.source_format == "dataset"
     paths = [path for path in paths if path != listing.metadata]
     if paths and (is_asked or not _has_annotations(listing)):
-        root = Folder(open_store(location, own)) if listing.root_url else None
-        return _list_files(listing, paths, root)
+        return _list_files(listing, paths, None)
     if not listing.annotations and _mount_zips(listing):
         return listing
     if is_asked:
@@ -106,23 +106,18 @@ def _list_options(options: SourceOptions, storage: StorageOptions) -> Listing:
 def _has_annotations(listing: Listing) -> bool:
     """By a glance, since the reader will go through them again."""
     tree = listing.tree
-    named = {path for item in listing.annotations for path in listing.members.get(item.path, ())}
+    if listing.annotations:  # Beside rows that hold their images, it is there for its categories.
+        return not listing.members or any(p.lower().endswith(IMAGE_ENDINGS) for p in tree.files)
     own = {p: e for p, e in tree.files.items() if not p.startswith(tree.exports)}
-    if listing.annotations and not named:  # The source is a JSON file.
-        return True
-    # --annotations may be there for its categories alone, but a table is no dataset beside it.
-    if named and all(posixpath.basename(p).startswith("metadata.") for p in data_paths(tree)):
-        return True
     texts = (
         entry
         for path, entry in own.items()
         if path.lower().endswith(".json") and posixpath.basename(path) not in _STATE_FILES
-        if path not in named or entry.volume.store.url == listing.root_url
     )
     heads = (next(e.volume.blocks(e), b"")[: 1 << 16] for e in islice(texts, _MOST_PROBES))
     if any(_COCO_KEY.search(head.replace(b"\0", b"")) for head in heads):
         return True
-    seen = replace(listing, tree=Tree(own), annotations=[])
+    seen = replace(listing, tree=Tree(own))
     return any(reader.detect(seen) for name, reader in READERS.items() if name != "coco")
 
 
@@ -151,7 +146,7 @@ def _list_object(source: object, options: SourceOptions, storage: StorageOptions
     splits, notes = python_objects.by_split(source), dict[str, None]()
     _require_dataset_format(options)
     listing = _list_options(options, storage)
-    places = Places(listing.tree, [item.path for item in listing.images], None, is_python=True)
+    places = Places(listing, None, is_python=True)
     parts = python_objects.parts_of(splits, notes.setdefault)
     # Nothing tells that a later object has the same rows, so nothing is kept for it.
     with explained("write", "the temporary folder"):
@@ -163,13 +158,13 @@ def _list_object(source: object, options: SourceOptions, storage: StorageOptions
         return _as_listing(listing, store, packed, python_objects.files_behind(splits))
 
 
-def _list_files(listing: Listing, paths: list[str], root: Folder | None) -> Listing:
+def _list_files(listing: Listing, paths: list[str], beside: Folder | None) -> Listing:
     from filelock import FileLock
 
     _require_dataset_format(listing.options)
     tree, notes = listing.tree, list[str]()
     parts = find_parts(tree, paths, listing.location, notes.append)
-    places = Places(tree, [item.path for item in listing.images], root, is_python=False)
+    places = Places(listing, beside, is_python=False)
     first = tree.files[parts[0].name]
     home = os.path.join(cache_folder(), digest(ascii(["rows", listing.root_url or first.location])))
     with explained("write in", cache_folder()):
@@ -197,7 +192,7 @@ def _cached(home: str, parts: Sequence[Part], places: Places) -> Packed:
     def state(uses_tree: bool) -> str:
         entries: Iterable[Entry] = files.values() if uses_tree else data
         about = [(part.name, part.split, list(part.leaves.items())) for part in parts]
-        return digest([VERSION, about, sorted(entry[:3] for entry in entries)])
+        return digest([VERSION, about, repr(places.given), sorted(entry[:3] for entry in entries)])
 
     old = None
     with suppress(OSError, msgspec.DecodeError):

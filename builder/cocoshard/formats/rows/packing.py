@@ -131,7 +131,7 @@ class _Packer:
         lost: list[list[str]] = [[] for _ in range(batch.num_rows)]
 
         def embed(field: pa.Field, row: int, cell: Record) -> Record | None:
-            found = self._pictures.embedded(cell, part.folder, field.type == IMAGE)
+            found = self._pictures.embedded(cell, part, field.type == IMAGE)
             if found is None and cell.get("path"):
                 lost[row].append(cell["path"])
             return found
@@ -160,14 +160,14 @@ class _Packer:
         rows, sized = [], []
         for number, cell in enumerate(to_values(batch[shape.image])):
             record = {k: v[number] for k, v in values.items() if v[number] is not None}
-            picture = self._pictures.add(cell, part.folder)
+            picture = self._pictures.add(cell, part)
             row = {
                 "split": part.split or "",
                 "where": f"row {done + number:,} of {part.name}",
                 "picture": msgspec.to_builtins(picture),
             }
             if mask := record.pop("panoptic_mask", None):
-                row["mask"] = msgspec.to_builtins(self._pictures.add(mask, part.folder))
+                row["mask"] = msgspec.to_builtins(self._pictures.add(mask, part))
             row |= {key: record.pop(key) for key in ("captions", "caption_ids") if key in record}
             if shape.known.get("file_name") == shape.image:
                 record.pop("file_name", None)

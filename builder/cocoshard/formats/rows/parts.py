@@ -38,8 +38,8 @@ class Part:
     batches: Callable[[], Iterator[pa.RecordBatch]]
     # In place of those that the batches lack.
     leaves: Leaves = field(default_factory=dict)
-    # Where its relative paths start in the source: empty, or ending in "/".
-    folder: str = ""
+    # Where its relative paths may start in the source: each is empty, or ends in "/".
+    homes: tuple[str, ...] = ()
 
 
 def rich_leaves(spelling: Any, place: tuple[str, ...] = ()) -> Leaves:

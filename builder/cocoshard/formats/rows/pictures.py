@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -12,10 +12,13 @@ import xxhash
 
 from cocoshard.base import limits
 from cocoshard.base.errors import CocoshardError, SourceError
+from cocoshard.base.split_names import split_name
 from cocoshard.base.text import human_size, shown
 from cocoshard.base.values import Record
 from cocoshard.files.image_folder import as_prefix
-from cocoshard.files.tree import Entry, Folder, Tree, are_local, path_parts
+from cocoshard.files.listing import Listing
+from cocoshard.files.tree import Entry, Folder, are_local, path_parts
+from cocoshard.formats.rows.parts import Part
 from cocoshard.schema.image_header import read_header
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.locations import protocol_of
@@ -38,26 +41,41 @@ class Picture(msgspec.Struct, array_like=True):
 class Places:
     """Where a path may lead. Only a dataset on this machine may name files outside itself."""
 
-    def __init__(
-        self, tree: Tree, given: Sequence[str], beside: Folder | None, is_python: bool
-    ) -> None:
-        self.tree, self._given = tree, list(map(as_prefix, given))
+    def __init__(self, listing: Listing, beside: Folder | None, is_python: bool) -> None:
+        """`beside` is the folder of a lone file, which is not listed."""
+        self.tree, self.given = listing.tree, listing.images
         self._beside, self._is_python = beside, is_python
-        self._is_local = is_python or bool(beside and isinstance(beside.store, LocalStore))
+        is_here = protocol_of(listing.location) == "file" and bool(beside or listing.root_url)
+        self._is_local = is_python or is_here
         # What was looked at, beside the data files.
         self.uses_tree = self.looks_outside = False
         self.fetched = 0
+        self._moved: dict[str, str] = {}
 
-    def entry(self, path: str, folder: str) -> Entry | None:
+    def entry(self, path: str, part: Part) -> Entry | None:
         self.uses_tree = True
-        name = "/".join(path_parts(path))
-        paths = [f"{home}{end}" for end in (name, posixpath.basename(name)) for home in self._given]
+        split, parts = split_name(part.split or "train"), path_parts(path)
+        own = [item for item in self.given if item.split == split]
+        given = [as_prefix(item.path) for item in own or self.given if item.split in (split, None)]
         if not _ABSOLUTE.match(path):
-            paths += [posixpath.normpath(home + path.replace("\\", "/")) for home in (folder, "")]
+            homes = given or part.homes
+            return self._first(posixpath.normpath(h + path.replace("\\", "/")) for h in homes)
+        # The folder has moved, and the longest end of the path tells most.
+        entry = self._first(h + "/".join(parts[n:]) for n in range(len(parts)) for h in given)
+        if entry and (other := self._moved.setdefault(entry.path, path)) != path:
+            raise SourceError(
+                f"{shown(other)} and {shown(path)} would both be {entry.location}. Give --images "
+                "the folder that has both of their folders."
+            )
+        return entry
+
+    def _first(self, paths: Iterable[str]) -> Entry | None:
         return next(filter(None, map(self.tree.files.get, paths)), None)
 
     def read_outside(self, path: str) -> bytes | None:
         """Such a file may change while the dataset does not."""
+        if not (self._beside or self._is_python or _ABSOLUTE.match(path)):
+            return None
         self.looks_outside = True
         if protocol_of(path) != "file":
             return _fetched(path) if self._is_python else None
@@ -92,9 +110,9 @@ class Pictures:
     def __init__(self, archive: zipfile.ZipFile, places: Places) -> None:
         self._archive, self._places = archive, places
 
-    def add(self, cell: Any, folder: str) -> Picture:
+    def add(self, cell: Any, part: Part) -> Picture:
         """`cell` is an image's struct, its bytes or its path."""
-        data, path, entry, why = self._content(cell, folder)
+        data, path, entry, why = self._content(cell, part)
         name = _relative(path)
         if not data:
             return Picture(path, why_missing=why)
@@ -118,15 +136,15 @@ class Pictures:
         if digest not in self._archive.NameToInfo:
             self._archive.writestr(zipfile.ZipInfo(digest), data)
 
-    def embedded(self, cell: Record, folder: str, is_set_aside: bool) -> Record | None:
+    def embedded(self, cell: Record, part: Part, is_set_aside: bool) -> Record | None:
         """The cell of another column. A file that is set aside has its digest for its bytes."""
-        data, path, _, _ = self._content(cell, folder)
+        data, path, _, _ = self._content(cell, part)
         if data and is_set_aside:
             self._keep(digest := xxhash.xxh3_128_hexdigest(data), data)
             data = digest.encode()
         return {"bytes": data, "path": _relative(path) or None} if data else None
 
-    def _content(self, cell: Any, folder: str) -> tuple[bytes | None, str, Entry | None, str]:
+    def _content(self, cell: Any, part: Part) -> tuple[bytes | None, str, Entry | None, str]:
         if type(cell) is not dict:
             cell = {"path" if type(cell) is str else "bytes": cell}
         data, path = cell.get("bytes"), str(cell.get("path") or "")
@@ -134,7 +152,7 @@ class Pictures:
             return data, path, None, ""
         if not path:
             return None, "", None, "its cell is empty"
-        entry = self._places.entry(path, folder)
+        entry = self._places.entry(path, part)
         try:
             data = entry.read() if entry else self._places.read_outside(path)
         except (CocoshardError, ValueError) as error:
