@@ -158,16 +158,17 @@ class _Packer:
             if columns
         }
         rows, sized = [], []
-        for number, cell in enumerate(to_values(batch[shape.image])):
+        for number, picture in enumerate(
+            self._pictures.add_all(to_values(batch[shape.image]), part)
+        ):
             record = {k: v[number] for k, v in values.items() if v[number] is not None}
-            picture = self._pictures.add(cell, part)
             row = {
                 "split": part.split or "",
                 "where": f"row {done + number:,} of {part.name}",
                 "picture": msgspec.to_builtins(picture),
             }
             if mask := record.pop("panoptic_mask", None):
-                row["mask"] = msgspec.to_builtins(self._pictures.add(mask, part))
+                row["mask"] = msgspec.to_builtins(next(self._pictures.add_all([mask], part)))
             row |= {key: record.pop(key) for key in ("captions", "caption_ids") if key in record}
             if shape.known.get("file_name") == shape.image:
                 record.pop("file_name", None)

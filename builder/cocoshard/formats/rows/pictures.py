@@ -4,13 +4,16 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import msgspec
 import xxhash
 
 from cocoshard.base import limits
+from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import CocoshardError, SourceError
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import human_size, shown
@@ -23,6 +26,8 @@ from cocoshard.schema.image_header import read_header
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.locations import protocol_of
 
+# Of an image's size, before it is fetched.
+_GUESS = 1 << 20
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|[\w+.-]+://")
 _ENDINGS = {b"\x89P": ".png", b"GI": ".gif", b"RI": ".webp", b"BM": ".bmp"}
 _ENDINGS |= {b"II": ".tif", b"MM": ".tif", b"\xff\xd8": ".jpg"}
@@ -109,10 +114,16 @@ def _fetched(url: str) -> bytes | None:
 class Pictures:
     def __init__(self, archive: zipfile.ZipFile, places: Places) -> None:
         self._archive, self._places = archive, places
+        stores = {entry.volume.store for entry in places.tree.files.values()}
+        self._threads = max((store.threads for store in stores), default=1)
 
-    def add(self, cell: Any, part: Part) -> Picture:
-        """`cell` is an image's struct, its bytes or its path."""
-        data, path, entry, why = self._content(cell, part)
+    def add_all(self, cells: Sequence[Any], part: Part) -> Iterator[Picture]:
+        """A cell is an image's struct, its bytes or its path. Remote files are fetched together."""
+        threads = self._threads if self._places.uses_tree else 1
+        contents = map_ahead(partial(self._content, part=part), cells, threads, lambda _: _GUESS)
+        return starmap(self._add, contents)
+
+    def _add(self, data: bytes | None, path: str, entry: Entry | None, why: str) -> Picture:
         name = _relative(path)
         if not data:
             return Picture(path, why_missing=why)
