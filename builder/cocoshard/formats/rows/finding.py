@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import yaml
-from fsspec.utils import glob_translate
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
@@ -108,6 +107,8 @@ def _config(card: Record, location: str, note: Note) -> Record:
 def _declared_splits(
     config: Record, tree: Tree, paths: list[str], location: str
 ) -> dict[str, str | None]:
+    from fsspec.utils import glob_translate  # Slow to import, and a local build has no other use.
+
     splits: dict[str, str | None] = {}
     lacking, start = [], path_parts(str(config.get("data_dir", "")))
     for item in _as_list(config.get("data_files")):
