@@ -1,5 +1,6 @@
 """Stand-ins for the two `datasets` calls that cannot take a COCO folder or an S3 prefix."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -92,7 +93,7 @@ def load_dataset(
                 address.repo_id, name, **where, **request.given(), **options
             )
     else:
-        dataset = find_dataset(path, storage)
+        dataset = find_dataset(path, storage) if isinstance(path, str | os.PathLike) else None
         if revision is not None:
             if not (dataset and str(revision).isdecimal()):
                 raise UsageError(

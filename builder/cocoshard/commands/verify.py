@@ -1,5 +1,6 @@
 """`cocoshard verify`."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing_extensions import Unpack
 
 from cocoshard.base.errors import DatasetError, UsageError
 from cocoshard.base.options import (
+    AnySource,
     PathLike,
     SourceKeywords,
     SourceOptions,
@@ -28,7 +30,7 @@ from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.prepare import arrange, curated
 from cocoshard.pipeline.source_names import default_name
-from cocoshard.pipeline.sources import open_source, read_any
+from cocoshard.pipeline.sources import open_source, read_any, source_dataset
 
 _SHOWN = 20
 
@@ -97,7 +99,7 @@ def verify(
         if against is not None:
             if subclass := opened.manifest.origin.subclass:
                 subclass.require_unedited(opened.store.url)
-            listing = open_source(against, options, storage_options)
+            listing = _opened_as_built(opened, against, options, storage_options)
             notes = listing.notes
             found = _unless_damaged(_compared(opened, listing, strict, counts), bool(faults))
         first = [*faults, *islice(found, _SHOWN)]
@@ -137,6 +139,27 @@ def _view_of(dataset: Dataset, listing: Listing) -> Dataset:
             f"{listed(views)}. Name one of those, in a folder of that name."
         )
     return views[best]
+
+
+def _opened_as_built(
+    dataset: Dataset, source: AnySource, options: SourceOptions, storage: StorageOptions
+) -> Listing:
+    """Rows of another dataset are converted as they are listed, and so need this option first."""
+    origins = [own.origin for own in dataset.manifest.sources] or [dataset.manifest.origin]
+    if isinstance(source, str | os.PathLike):
+        origins = [own for own in origins if own.name == default_name(source)] or origins
+    forms = {origin.options.bbox_format for origin in origins}
+    if (
+        options.bbox_format
+        or len(forms) > 1
+        or None in forms
+        or source_dataset(source, options, storage)
+    ):
+        return open_source(source, options, storage)
+    built = converted(origins[0].options, SourceOptions)
+    listing = open_source(source, replace(options, bbox_format=built.bbox_format), storage)
+    listing.options = options
+    return listing
 
 
 def _compared(

@@ -60,9 +60,8 @@ def managed_yaml(manifest: Manifest) -> dict[str, Record]:
     ]
     info = dataset_info(manifest)
     info["splits"] = list(info["splits"].values())
-    # Left out, they are taken from the shards. `features_yaml` does not write an image's settings.
-    text = json.dumps(manifest.features)
-    if len(text) > _MOST_FEATURE_BYTES or re.search(r'"decode": false|"mode": "', text):
+    # Left out, they are taken from the shards.
+    if len(json.dumps(manifest.features)) > _MOST_FEATURE_BYTES:
         del info["features"]
     else:
         info["features"] = features_yaml(manifest.features)

@@ -80,7 +80,8 @@ def write_batches(
 ) -> None:
     with batch_writer(form, path, schema) as writer:
         for batch in batches:
-            writer.write_batch(batch)
+            # Parquet gives a timestamp in seconds back in milliseconds.
+            writer.write_batch(batch if batch.schema.equals(schema) else batch.cast(schema))
 
 
 def measure(file: IO[bytes]) -> tuple[int, str]:

@@ -165,7 +165,7 @@ def _row_differences(
             yield from value_differences(
                 records, ours.annotations.get(path, []), f"{where}: annotations"
             )
-    metadata = {name: to_values(column) for name, column in rows.metadata.items()}
+    metadata = {name: to_values(column) for name, column in rows.read_metadata().items()}
     contents = rows.read_files()
     for number, (ours, image_file, mask) in enumerate(
         zip(restored, rows.image_files, rows.masks, strict=True)

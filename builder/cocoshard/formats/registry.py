@@ -23,6 +23,7 @@ from cocoshard.formats.coco.writers import CocoWriter, RoboflowWriter, SourceWri
 from cocoshard.formats.labelme.reader import LabelMeReader
 from cocoshard.formats.normalise import NormalisedImage, Normaliser
 from cocoshard.formats.protocols import CocoText, Reader, Request, Writer
+from cocoshard.formats.rows.ready import RowListing
 from cocoshard.formats.sidecars.kept import source_format
 from cocoshard.formats.sidecars.writer import CuratedWriter, KeptWriter
 from cocoshard.formats.voc.reader import VocReader
@@ -72,6 +73,8 @@ def read_annotations(
 
 def _documents(listing: Listing, report: Report, note: Note) -> Iterable[CocoText]:
     """COCO wins over other formats, unless it is only what `export` wrote inside the source."""
+    if isinstance(listing, RowListing):
+        return listing.documents(report, note)
     coco = READERS["coco"]
     name: str = listing.options.source_format or ""
     if name not in READERS:

@@ -1,7 +1,8 @@
 """Joined rows before any record is decoded or any image read: all that a worker needs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.files.tree import Entry, Folder, read_entries
 from cocoshard.formats.coco.json_text import Records
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import Indices, image_array, indices
 from cocoshard.schema.columns import Kind, SourceFile
 from cocoshard.storage.store import UNSTAMPED
 
@@ -80,6 +81,8 @@ class Rows:
     files: tuple[FileRows, ...]
     # With this there are no `files`, and `image_files` only describe the images.
     dataset: DatasetRows | None = None
+    # For a column of `metadata` that has digests in place of its files' bytes.
+    cell_files: dict[str, list[Entry | None]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -104,7 +107,15 @@ class Rows:
             pick(self.has_table_row),
             tuple(part.take(rows) for part in self.files if part.file.split in present),
             self.dataset and self.dataset.take(rows),
+            {name: pick(entries) for name, entries in self.cell_files.items()},
         )
+
+    def read_metadata(self) -> dict[str, pa.Array]:
+        columns = dict(self.metadata)
+        for name, entries in self.cell_files.items():
+            contents = [entry.read() if entry else None for entry in entries]
+            columns[name] = image_array(contents, columns[name].flatten()[1].to_pylist())
+        return columns
 
     def homes(self) -> list[tuple[str | None, str]]:
         """Each row's source, in a dataset of several, and its split there."""
@@ -116,7 +127,8 @@ class Rows:
         if self.dataset:
             stored = self.dataset.stored
             return [Entry(f.path, f.size, UNSTAMPED, Folder(stored.store)) for f in stored.files]
-        return [entry for entry in (*self.image_files, *self.masks) if entry]
+        others = chain.from_iterable(self.cell_files.values())
+        return [entry for entry in (*self.image_files, *self.masks, *others) if entry]
 
     def read_files(self) -> Iterator[bytes]:
         """Each row's image, and then its mask if it has one."""
@@ -124,8 +136,10 @@ class Rows:
         return read_entries([entry for pair in pairs for entry in pair if entry])
 
     def image_bytes(self) -> Indices:
-        pairs = zip(self.image_files, self.masks, strict=True)
-        return np.fromiter((p.size + (m.size if m else 0) for p, m in pairs), np.int64, len(self))
+        columns: list[Sequence[Entry | None]] = [self.image_files, self.masks]
+        columns += self.cell_files.values()
+        sizes = (indices(entry.size if entry else 0 for entry in column) for column in columns)
+        return sum(sizes, np.zeros(len(self), np.int64))
 
     def object_counts(self) -> Indices:
         """No row has more objects than this."""

@@ -20,6 +20,7 @@ from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.layout import AnnotationFile
 from cocoshard.formats.coco.survey import NO_ID
 from cocoshard.formats.registry import read_annotations
+from cocoshard.formats.rows.ready import RowListing
 from cocoshard.join.file_checks import check_annotation_ids, judge_geometry
 from cocoshard.join.image_files import Images, find_images
 from cocoshard.join.rows import FileRows, Rows
@@ -72,10 +73,12 @@ def read_source(listing: Listing) -> Source:
     images = find_images(listing, annotation_files, report, note)
     taken = ROW_COLUMNS | {field.name for field in schema.image_extras}
     metadata = join_metadata(listing, annotation_files, images, taken, report, note)
-    schema = replace(
-        schema, metadata=tuple(pa.field(n, c.type) for n, c in metadata.columns.items())
-    )
-    files = tuple(_source_files(annotation_files, listing.options.bbox_format, report, note))
+    schema, options = replace(schema, metadata=metadata.schema()), listing.options
+    ordered: Sequence[str] = ()
+    if isinstance(listing, RowListing):
+        schema, options = listing.with_features(schema), listing.reading_options()
+        ordered = listing.index.class_names
+    files = tuple(_source_files(annotation_files, options.bbox_format, report, note))
     for file in annotation_files:
         check_annotation_ids(file, report)
     kept = _kept_items(images, metadata, listing.options.only_listed, report)
@@ -83,9 +86,9 @@ def read_source(listing: Listing) -> Source:
         raise no_rows_error(listing.location, problems)
     return Source(
         listing.location,
-        listing.options,
+        options,
         schema,
-        extend_labels((), (name for file in files for name in file.class_names.values())),
+        extend_labels(ordered, (name for file in files for name in file.class_names.values())),
         files,
         {file.path: file.document.tables for file in annotation_files},
         metadata.key,
@@ -210,6 +213,7 @@ def _rows(
         [metadata.keys[item] for item in kept],
         [metadata.has_row[item] for item in kept],
         tuple(parts),
+        cell_files={name: [own[item] for item in kept] for name, own in metadata.files.items()},
     )
 
 

@@ -6,19 +6,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import msgspec
+
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
 from cocoshard.base.split_names import STANDARD, folder_split, split_name, split_order
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.base.values import id_text
+from cocoshard.dataset.features import features_of
 from cocoshard.dataset.manifest import StoredSplitOptions
 from cocoshard.dataset.row_index import IndexedRows
 from cocoshard.join.balance import assign_groups
 from cocoshard.join.copies import content_hashes, linked_keys
 from cocoshard.join.source import Source
 from cocoshard.metadata.keys import roboflow_original
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import Indices, indices, to_values
 from cocoshard.schema.fields import parse_record
 
 _MOST_SPLITS = 100
@@ -295,7 +298,10 @@ def _column_values(source: Source, column: str, option: str) -> list[str | None]
     image_keys = [field.name for field in source.schema.image_extras]
     name = source.table_columns.get(column) or column
     if name in rows.metadata:
-        values = rows.metadata[name].to_pylist()
+        values = msgspec.to_builtins(to_values(rows.metadata[name]))
+        feature = features_of(source.schema.arrow_schema(), ()).get(name)
+        if type(feature) is dict and feature.get("_type") == "ClassLabel":
+            values = list(map(dict(enumerate(feature["names"])).get, values))
     elif name in image_keys:
         values = [None] * len(rows)
         for part in reversed(rows.files):

@@ -5,6 +5,8 @@ import io
 from collections import Counter
 from typing import Any
 
+import msgspec
+
 from cocoshard.base.values import Record, dumps, id_text
 from cocoshard.dataset.manifest import Origin
 from cocoshard.metadata.delimited import guard_formula
@@ -53,4 +55,5 @@ class TableFile:
 def _cell(value: Any) -> str:
     if value is None:
         return ""
+    value = msgspec.to_builtins(value)  # Such as a date.
     return guard_formula(value) if type(value) is str else dumps(value)

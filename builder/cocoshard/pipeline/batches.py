@@ -116,7 +116,7 @@ def _to_batch(
         "objects": objects.to_column(
             schema.objects, Kind.OBJECT, parts[Kind.OBJECT], images, labels, report
         ),
-        **rows.metadata,
+        **rows.read_metadata(),
     }
     if schema.caption_id is not None:
         columns |= captions.to_columns(schema, parts[Kind.CAPTION], images)

@@ -79,6 +79,8 @@ class ValueDigest:
             offsets = np.frombuffer(offset_buffer, np.int32, len(array) + 1, 4 * array.offset)
             self._update(path, "lengths", np.diff(offsets).tobytes())
             self._update(path, "values", memoryview(data or b"")[offsets[0] : offsets[-1]])
+        elif pa.types.is_decimal(kind) or pa.types.is_time(kind):
+            self._add((*path, ""), array.cast(pa.string()))
         else:
             self._update(path, "values", array.to_numpy(zero_copy_only=False).view(np.uint8).data)
 

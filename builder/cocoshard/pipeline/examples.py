@@ -63,7 +63,10 @@ class LiveSource:
         self._parsed: Source | None = None
         self._planned: Prepared | None = None
         self._fingerprint = ""
-        place = os.path.abspath(location) if protocol_of(location) == "file" else location
+        place = "a Python object"
+        if isinstance(location, str | os.PathLike):
+            is_local = protocol_of(location) == "file"
+            place = os.path.abspath(location) if is_local else os.fspath(location)
         # Which source this is, and a digest of what its rows are made from.
         self.identity, self.content = digest([place, repr(options), repr(splitting), strict]), ""
         self.refresh()

@@ -7,7 +7,8 @@ from cocoshard.base.errors import UsageError
 from cocoshard.base.options import AnySource, SourceOptions, StorageOptions
 from cocoshard.base.urls import without_secrets
 from cocoshard.dataset.opening import Dataset, find_dataset
-from cocoshard.files.listing import Listing, list_source
+from cocoshard.files.listing import Listing
+from cocoshard.formats.rows.listing import list_any
 from cocoshard.join.dataset_source import DatasetListing, read_dataset
 from cocoshard.join.source import Source, read_source
 
@@ -15,7 +16,7 @@ from cocoshard.join.source import Source, read_source
 def open_source(source: AnySource, options: SourceOptions, storage: StorageOptions) -> Listing:
     if dataset := source_dataset(source, options, storage):
         return DatasetListing(without_secrets(os.fspath(source)), options, dataset=dataset)
-    return list_source(source, options, storage)
+    return list_any(source, options, storage)
 
 
 def source_dataset(

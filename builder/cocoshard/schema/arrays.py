@@ -12,6 +12,8 @@ from cocoshard.base.values import Record
 
 Indices: TypeAlias = npt.NDArray[np.int64]
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+# In a field's metadata: its `datasets` feature, or its items' for a member of `objects`.
+FEATURE_KEY = b"cocoshard:feature"
 
 
 def indices(values: Iterable[int]) -> Indices:
@@ -55,7 +57,10 @@ def to_values(array: pa.Array) -> list[Any]:
         return [items[start : start + size] for start in range(0, len(items), size)]
     elif array.null_count == len(array):
         return [None] * len(array)
-    elif array.null_count:
+    elif pa.types.is_temporal(kind) and "[ns" in str(kind):  # Python has no nanoseconds.
+        micros = pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else None
+        return to_values(array.cast(micros or str(kind).replace("[ns", "[us"), safe=False))
+    elif array.null_count or pa.types.is_temporal(kind):
         return array.to_pylist()  # type: ignore[no-any-return]
     else:
         return array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]

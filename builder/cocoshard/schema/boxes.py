@@ -7,13 +7,14 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from cocoshard.base.options import BoxFormat, choices_of
 from cocoshard.base.values import Record, without
 from cocoshard.schema.columns import BY_RECORD, SourceFile
-from cocoshard.schema.fields import misfits, replace_value, to_float, to_floats
+from cocoshard.schema.fields import NOTES, misfits, replace_value, to_float, to_floats
 from cocoshard.schema.images import RowImage
 from cocoshard.schema.masks import box_around, flatten_numbers
 from cocoshard.schema.matching import Part
@@ -103,6 +104,18 @@ def _convert(record: Record, file: SourceFile, width: int, height: int) -> None:
         replace_value(record, "bbox", box)
     if is_share:
         _scale_shares(record, width, height)
+
+
+def in_pixels(record: Record, form: str, width: int, height: int) -> Record:
+    """A parsed record with its box converted, and no note of what that was."""
+    is_share, record = form.endswith("n"), dict(record)
+    scale = (width, height) if is_share else (1, 1)
+    if box := _plain_box(record.get("bbox"), form.removesuffix("n"), scale):
+        record["bbox"] = box
+    if is_share:
+        with suppress(TypeError):  # What is not numbers is reported when the row is made.
+            _scale_shares(record, width, height)
+    return {key: value for key, value in record.items() if key is not NOTES}
 
 
 def _plain_box(value: Any, form: str, scale: tuple[int, int]) -> list[float] | None:

@@ -66,7 +66,9 @@ class ObjectSchema:
         return types | {field.name: field.type for field in self.extras} | {"extra": pa.string()}
 
     def arrow_type(self) -> pa.DataType:
-        return pa.struct({name: pa.list_(kind) for name, kind in self.item_types().items()})
+        features = {field.name: field.metadata for field in self.extras}
+        items = self.item_types().items()
+        return pa.struct([pa.field(n, pa.list_(k), metadata=features.get(n)) for n, k in items])
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,8 @@ class RowSchema:
             types |= {"captions": pa.list_(pa.string()), "caption_ids": pa.list_(self.caption_id)}
         if self.segments is not None:
             types |= {"panoptic_mask": IMAGE, "segments": self.segments.arrow_type()}
-        types |= {field.name: field.type for field in self.image_extras + self.metadata}
-        return pa.schema(types | {"extra": pa.string()})
+        others = (*self.image_extras, *self.metadata, ("extra", pa.string()))
+        return pa.schema([*types.items(), *others])
 
 
 @dataclass(frozen=True, eq=False)

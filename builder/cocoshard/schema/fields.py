@@ -64,7 +64,7 @@ def id_field(kind: pa.DataType) -> Field:
 
 def extra_field(kind: pa.DataType) -> Field:
     """For a key whose type came from all of its values, so that only nulls and gaps differ."""
-    if pa.types.is_list(kind):
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         item = extra_field(kind.value_type)
         return Field(
             list[item.plain | None],  # type: ignore[name-defined]
@@ -75,7 +75,7 @@ def extra_field(kind: pa.DataType) -> Field:
         return Field(struct_type(fields), lambda value: _converted(value, fields))
     if kind == pa.bool_():
         return Field(bool, bool)
-    return FLOAT if kind == pa.float64() else id_field(kind)
+    return FLOAT if pa.types.is_floating(kind) else INT if pa.types.is_integer(kind) else TEXT
 
 
 def is_struct_key(key: str) -> bool:

@@ -15,7 +15,7 @@ from cocoshard.base.values import Record, id_text, same
 from cocoshard.schema.arrays import offsets_of, rows_of, to_values
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra
-from cocoshard.schema.widening import OBJECT_LISTS, as_type, recast_batch, widest
+from cocoshard.schema.widening import OBJECT_LISTS, as_type, recast_batch, shared_feature, widest
 
 # For a source's own column of that name.
 _OWN_SOURCE_NAME = f"metadata_{SOURCE_NAME}"
@@ -60,10 +60,11 @@ def merged_schema(
             members["extra"] = members.pop("extra")
             if name == "objects":
                 members["id"] = first.field(name).type.field("id").type
-            kind = pa.struct(members)
-        # Its metadata is its feature, where the type does not say that.
-        agree = all(f.metadata == field.metadata for f in found) and kind == field.type
-        merged.append(pa.field(name, kind, metadata=field.metadata if agree else None))
+            own = [member for f in found or [field] for member in f.type]
+            kind = pa.struct(
+                shared_feature(n, k, [m for m in own if m.name == n]) for n, k in members.items()
+            )
+        merged.append(shared_feature(name, kind, found or [field]))
     merged.sort(key=lambda field: field.name == "extra")
     return pa.schema([*merged[:-1], pa.field(SOURCE_NAME, pa.string()), merged[-1]])
 

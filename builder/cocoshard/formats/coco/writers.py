@@ -175,9 +175,10 @@ class CocoWriter:
             "licenses": self._licenses,
         }
         tables |= {"categories": self._categories, "images": [], "annotations": []}
-        return self._spools.finish(
-            {p: tables for p in self.paths() if self._spools.has(p, "images")}
-        )
+        # pycocotools fails on captions beside categories.
+        bare, paths = without(tables, ["categories"]), self.paths()
+        files = {p: bare if p.startswith("annotations/captions_") else tables for p in paths}
+        return self._spools.finish({p: files[p] for p in paths if self._spools.has(p, "images")})
 
 
 class RoboflowWriter(CocoWriter):
