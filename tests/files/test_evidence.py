@@ -145,8 +145,9 @@ def test_a_split_that_went_with_its_annotations_is_told(tmp_path):
     source = source_of(tmp_path, documents, ["train/1.jpg", "valid/1.jpg"])
     build_folder(source)
     shutil.rmtree(source / "valid")
-    [note] = build_folder(source).result.notes
+    note, undo = build_folder(source).result.notes
     assert "no longer has the validation split, so 1 row went" in note
+    assert "cocoshard restore" in undo
 
 
 def test_a_folder_that_takes_a_lost_ones_place_is_told(tmp_path):

@@ -507,3 +507,13 @@ def test_what_is_no_path_gets_our_error(week, out, wrong):
     ):
         with pytest.raises(CocoshardError):
             act()
+
+
+def test_labels_that_two_sources_number_differently_get_a_note(week, out, tmp_path):
+    for number, names in enumerate((["dry", "wet"], ["wet", "dry"])):
+        cocoshard.build(
+            week(f"w{number}", Shot(number, cells={"soil": 0})), tmp_path / f"d{number}"
+        )
+        rows = datasets.Dataset.from_parquet(str(next(tmp_path.glob(f"d{number}/data/*"))))
+        result = cocoshard.add(out, rows.cast_column("soil", datasets.ClassLabel(names=names)))
+        assert any("feature of 'soil'" in note for note in result.notes) == bool(number)

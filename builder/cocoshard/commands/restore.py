@@ -81,7 +81,7 @@ def restore(
     url = latest.store.url
     notes = [*latest.store.notes, *undo_notes(url, manifest, changes)]
     others = [v.number for v in manifest.versions if v.content != manifest.content]
-    is_idle = manifest != latest.manifest and manifest.content == latest.manifest.content
+    is_idle = manifest is not latest.manifest and manifest.content == latest.manifest.content
     if number is None and is_idle and others:
         notes.append(
             f"The version before had the same rows. For the last that had others, give --version "

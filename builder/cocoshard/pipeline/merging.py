@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from cocoshard.base.problems import Report
 from cocoshard.base.progress import Advance, ignore
-from cocoshard.base.text import shown
+from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.row_index import FileKeys
 from cocoshard.dataset.stored_rows import StoredRows
@@ -55,7 +55,15 @@ class Schemas:
     built_source: str | None
 
     def notes(self) -> Iterator[str]:
-        """Of the columns that become text now."""
+        """Of the columns that become text now, and of labels that lose their names."""
+        if unnamed := [
+            c for c in _unnamed(self.merged, self.own) if c not in _unnamed(self.merged, self.old)
+        ]:
+            yield (
+                f"The sources do not agree on the feature of {listed(map(shown, unnamed))}, "
+                "so only "
+                "the values are kept. A label's number may mean another name in each source."
+            )
         texts = (f.name for f in self.merged if f.type == pa.string() and f.name != "image_id")
         for column in texts:
             now, before = (
@@ -69,6 +77,21 @@ class Schemas:
                     "gives each "
                     "its own values."
                 )
+
+
+def _unnamed(merged: pa.Schema, own: Mapping[str, pa.Schema]) -> list[str]:
+    """A field's metadata is its feature, where its type does not say that."""
+
+    def fields(schema: pa.Schema) -> dict[str, pa.Field]:
+        members = {f"objects.{m.name}": m for m in schema.field("objects").type}
+        return {field.name: field for field in schema} | members
+
+    sources = list(map(fields, own.values()))
+    return [
+        name
+        for name, field in fields(merged).items()
+        if not field.metadata and len({str(s[name].metadata) for s in sources if name in s}) > 1
+    ]
 
 
 @dataclass(frozen=True, eq=False)

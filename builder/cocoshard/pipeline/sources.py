@@ -31,8 +31,8 @@ def source_dataset(
     dataset = find_dataset(source, storage if own is None else own, may_be_foreign=True)
     if dataset and replace(options, curation=(), source_format=None) != SourceOptions():
         raise UsageError(
-            f"{source} is a built dataset, and options such as --images and --exif are for the "
-            "files of a source. Leave them out."
+            f"{source} is a built dataset, and options such as --images and --exif are for "
+            "sources. Leave them out."
         )
     return dataset
 
