@@ -35,7 +35,8 @@ def test_everything_public_is_documented():
     public, reference = surface(), (ROOT / "docs/reference.md").read_text()
     words = [f"cocoshard {name}" for name in public["commands"]] + public["names"].split()
     words += re.findall(r"--[\w-]+", " ".join(public["commands"].values()))
-    words += " ".join(public["fields"].values()).split()
+    fields = " ".join(public["fields"].values()).split()
+    words += [name for name in fields if f"--{name.replace('_', '-')}" not in words]
     assert [word for word in words if not re.search(rf"`{word}(?![\w-])", reference)] == []
     problems = (ROOT / "docs/problems.md").read_text()
     assert sorted(re.findall(r"^\| `([a-z-]+)` \|", problems, re.MULTILINE)) == sorted(

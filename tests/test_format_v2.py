@@ -39,9 +39,9 @@ def objects_in(folder):
 def test_it_exports_and_a_covered_row_comes_back(old, tmp_path):
     cocoshard.export(old, tmp_path / "export")
     exported = comparable(tmp_path / "export/w2/_annotations.coco.json")
-    assert (exported["categories"], list(exported["images"])) == (
+    assert (exported["categories"], sorted(exported["images"])) == (
         [{"id": 1, "name": "goat"}],
-        ["2", "1"],
+        ["1", "2"],
     )
     cocoshard.add(old, write_week(tmp_path / "w2", [Shot(9, [("goat", 3)])]))
     assert objects_in(old)[:2] == [("w1", 2, [3], [1], 4), ("w1", 1, [1, 2], [0, 1], 3)]

@@ -87,8 +87,9 @@ def test_all_that_was_released_is_still_there():
         ('"missing-mask", ', "", True),
         (" write_state", " write_state more", False),
         (", decode=False", ", decode=False, more=None", False),
-        ("|roboflow", "|more|roboflow --more", False),
-        ("dest rows files notes", "dest rows files notes more", False),
+        ("|roboflow", "|more|roboflow", False),
+        (" --no-images", " --more --no-images", False),
+        ("counts problems details", "counts problems details more", False),
     ],
 )
 def test_a_removal_is_noticed_and_an_addition_allowed(old, new, is_a_break):

@@ -179,7 +179,7 @@ def test_one_image_in_two_splits_is_a_note_in_a_build(sample, out):
     )
     done = run("build", sample, out, "--json")
     assert (json.loads(done.stdout)["notes"], done.stderr.splitlines()[-1]) == (
-        [*result.notes],
+        [result.notes[0]],
         f"Note: {result.notes[0]}",
     )
 

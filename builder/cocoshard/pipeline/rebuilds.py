@@ -112,7 +112,7 @@ def require_only_copies_stay(
     is_blind = any(problem.code == Code.UNREADABLE_PATH for problem in causes)
     for name in gone["file_name"].to_pylist():
         # A label file has only the stem. Messages quote names, and shorten long ones.
-        stem = posixpath.splitext(re.split(r"[/\]", name)[-1])[0][-25:]
+        stem = posixpath.splitext(re.split(r"[/\\]", name)[-1])[0][-25:]
         if is_blind or stem in said or repr(stem)[1:-1] in said:
             raise SourceError(
                 f"{source} would lose {counted(len(gone), 'row')}, such as {shown(name)}, and the "
