@@ -26,7 +26,7 @@ from support.weeks import Shot, seen_in, write_week
 
 OPTIONS = {"format": "both", "max_shard_size": SHARD_SIZE}
 FLAGS = ["--format", "both", "--max-shard-size", SHARD_SIZE]
-WRITES = ("write", "create", "put", "move", "copy", "copy", "delete", "delete_folder")
+WRITES = ("write", "create", "put", "move", "copy", "delete", "delete_folder")
 READS = ("walk", "stat", "read", "open", "workspace")
 
 
