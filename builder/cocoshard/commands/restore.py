@@ -64,7 +64,10 @@ def restore(
         quiet: Show no progress bars.
 
     Example:
-        >>> result = cocoshard.restore("out", version=1)
+        >>> built = cocoshard.build("my-coco", "mended")
+        >>> curated = cocoshard.build("mended", "mended", classes=["star"])
+        >>> cocoshard.restore("mended", version=1).version
+        3
     """
     place, number = split_version(dataset, storage_options)
     if version is not None and (type(version) is not int or number not in (None, version)):
