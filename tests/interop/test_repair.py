@@ -32,7 +32,7 @@ LABELS = ClassLabel(names=["cat", "dog"])
 def load(folder):
     """As stock `datasets` does, from the files' own metadata."""
     files = sorted(map(str, Path(folder).rglob("*.parquet")))
-    cache = f"{folder}-cache-{uuid.uuid4().hex}"
+    cache = f"{datasets.config.HF_DATASETS_CACHE}/{uuid.uuid4().hex}"
     return datasets.load_dataset("parquet", data_files=files, split="train", cache_dir=cache)
 
 
