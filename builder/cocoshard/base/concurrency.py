@@ -1,7 +1,7 @@
 """Bounded, ordered use of threads."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,8 +16,12 @@ def map_ahead(
     items: Iterable[T],
     threads: int,
     size: Callable[[T], int] = lambda _: 0,
-) -> Iterator[R]:
-    """Like `map`, with calls running ahead on threads, within a budget of items and bytes."""
+    abort: Callable[[], None] = lambda: None,
+) -> Generator[R, None, None]:
+    """Like `map`, with calls running ahead on threads, within a budget of items and bytes.
+
+    `abort` hurries the calls that are running when the rest is no longer wanted.
+    """
     if threads <= 1:
         yield from map(function, items)
         return
@@ -35,6 +39,10 @@ def map_ahead(
             held += cost
         while pending:
             yield pending.popleft()[0].result()
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        abort()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -28,6 +28,7 @@ import msgspec
 
 from cocoshard.base.curation import Curation, Renames, Where
 from cocoshard.base.errors import UsageError
+from cocoshard.base.machine import available_workers
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -266,8 +267,7 @@ def parse_size(size: int | str) -> int:
 
 def worker_count(workers: int | None) -> int:
     if workers is None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
+        return available_workers()
     if workers < 1:
         raise UsageError(f"workers must be at least 1; got {workers}.")
     return workers

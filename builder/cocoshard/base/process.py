@@ -19,6 +19,8 @@ def prepare_process() -> None:
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
     # Imports and JSON make many objects and few cycles.
     gc.set_threshold(50_000)
+    # A helper waits whenever the thread that feeds it waits for the GIL.
+    sys.setswitchinterval(0.001)
     # Nothing here multiplies matrices, and each of these threads reserves memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

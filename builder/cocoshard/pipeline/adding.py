@@ -29,7 +29,7 @@ from cocoshard.pipeline.new_ids import IdCounter
 from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.placing import Arrival, Placer
-from cocoshard.pipeline.planning import Runner, gather_shards
+from cocoshard.pipeline.planning import gather_shards
 from cocoshard.pipeline.prepare import arrange, curated, renamed_before
 from cocoshard.pipeline.rebuilds import mention_forgotten_options, require_only_copies_stay
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
@@ -66,7 +66,8 @@ class Addition:
             known = self._sources.get(name)
             require_apart(listing, update.transaction.store, [])
             _require_another(listing, update)
-            update.notes += (f"{name}: {note}" for note in listing.notes)
+            for note in listing.notes:
+                self._note(name)(note)
             if known and to_split:
                 self._note(name)("The dataset has it already, and --to-split moves no image.")
             if known and known.fingerprint == listing.fingerprint():
@@ -85,26 +86,25 @@ class Addition:
         update, previous = self._update, self._update.transaction.previous
         if previous and not self._listings and self._is_whole(previous):
             return self._leave(previous)
-        with update.runner(list(self._listings.values())) as runner:
-            read = {name: self._read(name, listing) for name, listing in self._listings.items()}
-            arrivals = list(self._arrivals(read))
-            groups = update.old.groups() if update.old else {}
-            if previous and not arrivals and self._is_whole(previous):
-                return self._leave(previous)
-            placer = Placer(self._held.index, update.splitting, groups, update.notes.append)
-            placer.place(arrivals, self._report)
-            update.require_no_problems(self._problems)
-            update.claim_output(True)
-            self._require_room(arrivals)
-            update.transaction.lease.take()
-            text_columns = previous.text_columns if previous else ()
-            while True:
-                try:
-                    return self._write(arrivals, placer, text_columns, runner)
-                except InexactError as error:  # Only the values show it.
-                    if str(error) in text_columns:
-                        raise
-                    text_columns = (*text_columns, str(error))
+        read = {name: self._read(name, listing) for name, listing in self._listings.items()}
+        arrivals = list(self._arrivals(read))
+        groups = update.old.groups() if update.old else {}
+        if previous and not arrivals and self._is_whole(previous):
+            return self._leave(previous)
+        placer = Placer(self._held.index, update.splitting, groups, update.notes.append)
+        placer.place(arrivals, self._report)
+        update.require_no_problems(self._problems)
+        update.claim_output(True)
+        self._require_room(arrivals)
+        update.transaction.lease.take()
+        text_columns = previous.text_columns if previous else ()
+        while True:
+            try:
+                return self._write(arrivals, placer, text_columns)
+            except InexactError as error:  # Only the values show it.
+                if str(error) in text_columns:
+                    raise
+                text_columns = (*text_columns, str(error))
 
     def _is_whole(self, previous: Manifest) -> bool:
         is_in_place = self._update.transaction.is_in_place
@@ -199,7 +199,6 @@ class Addition:
         arrivals: Sequence[Arrival],
         placer: Placer,
         text_columns: tuple[str, ...],
-        runner: Runner,
     ) -> BuildOutcome:
         update, held, sources = self._update, self._held, tuple(self._sources.values())
         schemas, ids = (
@@ -213,7 +212,7 @@ class Addition:
             update, held.shards, held.index, arrivals, schemas, features, indexing, ids
         ).plan(self._tables)
         plans = [item for item in planned if isinstance(item, ShardPlan)]
-        gathered = gather_shards(update.transaction, plans, None, runner)
+        gathered = gather_shards(update.transaction, plans, None, update.runner())
         results = dict(zip(plans, gathered.shards, strict=True))
         shards, index = held.spliced(planned, results)
         problems = held.problems_left(shards, self._listings)
@@ -243,9 +242,8 @@ class Addition:
         update.notes += schemas.notes()
         for arrival in arrivals:
             listing = self._listings[arrival.name]
-            update.notes += (
-                f"{arrival.name}: {n}" for n in row_notes(arrival, listing, held.index, index)
-            )
+            for note in row_notes(arrival, listing, held.index, index):
+                self._note(arrival.name)(note)
         if lost := lost_claims(held.index, index, arrivals, (p for p, _ in problems)):
             update.notes += lost.values()
             # So that they are read again, and bring those images back if they are needed.

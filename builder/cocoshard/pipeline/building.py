@@ -38,7 +38,6 @@ from cocoshard.pipeline.origin import curated_origin, origin_of
 from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.planning import (
     Byproducts,
-    Runner,
     gather_shards,
     plan_shards,
 )
@@ -105,11 +104,10 @@ class _Build:
             and all(map(update.transaction.is_in_place, previous.files()))
         ):
             return update.leave(previous, [problem for problem, _ in byproducts.stored_problems])
-        with update.runner([self.listing]) as runner:
-            prepared = prepare(self.listing, update.splitting, self.old, read)
-            # Late enough that a wrong source leaves no empty repo, and before the long work.
-            update.claim_output(not (update.settings.strict and prepared.problems))
-            outcome = self._write(prepared, byproducts, runner)
+        prepared = prepare(self.listing, update.splitting, self.old, read)
+        # Late enough that a wrong source leaves no empty repo, and before the long work.
+        update.claim_output(not (update.settings.strict and prepared.problems))
+        outcome = self._write(prepared, byproducts)
         if previous and outcome.manifest is previous:
             remember_as_same(checksum(encode_manifest(previous)), self.fingerprint)
         return outcome
@@ -128,9 +126,7 @@ class _Build:
                 known = [problem for problem, _ in self.old.problems()]
             require_no_loss(self.old, index, problems, known)
 
-    def _write(
-        self, prepared: Prepared, byproducts: Byproducts | None, runner: Runner
-    ) -> BuildOutcome:
+    def _write(self, prepared: Prepared, byproducts: Byproducts | None) -> BuildOutcome:
         update, source, rewriter = self.update, prepared.source, self.update.settings.rewriter
         transaction, problems = update.transaction, list(prepared.problems)
         update.require_no_problems(problems)
@@ -143,7 +139,7 @@ class _Build:
             plans = rewriter.plans(plans, transaction.previous, update.notes.append)
         features, names = plans[0].features, plans[0].indexing.class_names
         transaction.lease.take()
-        gathered = gather_shards(transaction, plans, byproducts, runner)
+        gathered = gather_shards(transaction, plans, byproducts, update.runner())
 
         shards = tuple(written.shard for written in gathered.shards)
         index = pa.concat_tables(decode_index(written.index) for written in gathered.shards)

@@ -141,6 +141,9 @@ class _GeneratedRows:
     def is_local(self) -> bool:
         return False  # Another process may be unable to import the subclass.
 
+    def decoding_bytes(self) -> int:
+        return self.joined.decoding_bytes()
+
     def detached(self, only_in_memory: bool = False) -> "_GeneratedRows":
         return self
 

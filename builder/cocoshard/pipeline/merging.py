@@ -124,6 +124,9 @@ class MergedRows:
         is_on_disk = self.old is None or type(self.old.store) is LocalStore
         return is_on_disk and all(part.rows.is_local() for part in self.arriving)
 
+    def decoding_bytes(self) -> int:
+        return sum(part.rows.decoding_bytes() for part in self.arriving)
+
     def detached(self, only_in_memory: bool = False) -> "MergedRows":
         parts = (replace(part, rows=part.rows.detached(only_in_memory)) for part in self.arriving)
         return replace(self, arriving=tuple(parts))

@@ -29,6 +29,9 @@ from cocoshard.schema.objects import counted_objects
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
 
+# A row costs about as much as this much JSON.
+_JSON_A_ROW = 1000
+
 
 class ShardRows(Protocol):
     """The rows of one shard, before any is read."""
@@ -44,6 +47,9 @@ class ShardRows(Protocol):
 
     def is_local(self) -> bool:
         """Whether all that it reads is on a disk. A remote client may not survive pickling."""
+
+    def decoding_bytes(self) -> int:
+        """About how much JSON it takes to make them, which threads cannot share."""
 
     def detached(self, only_in_memory: bool = False) -> "ShardRows":
         """The same rows, to be sent to another process."""
@@ -75,6 +81,9 @@ class JoinedRows:
 
     def is_local(self) -> bool:
         return are_local(self.source_files())
+
+    def decoding_bytes(self) -> int:
+        return int(self.rows.annotation_bytes.sum()) + _JSON_A_ROW * len(self)
 
     def detached(self, only_in_memory: bool = False) -> "JoinedRows":
         return replace(self, rows=self.rows.detached(only_in_memory))

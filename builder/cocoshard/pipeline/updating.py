@@ -1,7 +1,7 @@
 """What `build` and `add` share: opening the output, running shard tasks, and the commit."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from cocoshard.base.problems import Note, Problem, require_none
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import as_unicode, counted, flag, shown
 from cocoshard.base.values import Record, dumps
+from cocoshard.base.workers import workers
 from cocoshard.dataset.changes import Changes, compare
 from cocoshard.dataset.manifest import (
     Format,
@@ -28,8 +29,7 @@ from cocoshard.dataset.manifest import (
 from cocoshard.dataset.opening import Dataset, StoredProblem, encode_problems, split_version
 from cocoshard.dataset.row_index import SCHEMA, copies_across_splits, encode_index
 from cocoshard.dataset.transaction import Transaction, changing
-from cocoshard.files.listing import Listing
-from cocoshard.pipeline.local_runner import LocalRunner
+from cocoshard.pipeline.local_runner import run_locally
 from cocoshard.pipeline.planning import DEFAULT_MAX_SHARD_SIZE, Runner
 from cocoshard.pipeline.rebuilds import chosen_splitting
 from cocoshard.pipeline.shard_task import ShardPlan
@@ -114,13 +114,13 @@ class Update:
             self.max_shard_size = self.settings.max_shard_size or dataset.manifest.max_shard_size
             self.splitting = self.splitting or converted(dataset.manifest.splitting, SplitOptions)
 
-    def runner(self, listings: Sequence[Listing]) -> AbstractContextManager[Runner]:
-        store, settings = self.transaction.store, self.settings
-        if settings.cluster is None:
-            return closing(LocalRunner(store, settings.workers, listings))
+    def runner(self) -> Runner:
+        store, cluster = self.transaction.store, self.settings.cluster
+        if cluster is None:
+            return partial(run_locally, store)
         from cocoshard.pipeline.dask_runner import run_on_cluster
 
-        return nullcontext(partial(run_on_cluster, store, settings.cluster))
+        return partial(run_on_cluster, store, cluster)
 
     def require_no_problems(self, problems: Sequence[Problem]) -> None:
         if self.settings.strict:
@@ -205,12 +205,13 @@ def run_update(
     work: Callable[[Update], BuildOutcome],
 ) -> BuildOutcome:
     """The output is opened first, so that a wrong bucket shows before any long work."""
-    if is_hub_url(output):
-        outcome = _on_the_hub(output, storage_options, settings, work)
-    else:
-        require_latest(output, storage_options)
-        with changing(open_store(output, storage_options)) as transaction:
-            outcome = work(Update(transaction, settings))
+    with workers(settings.workers):
+        if is_hub_url(output):
+            outcome = _on_the_hub(output, storage_options, settings, work)
+        else:
+            require_latest(output, storage_options)
+            with changing(open_store(output, storage_options)) as transaction:
+                outcome = work(Update(transaction, settings))
     return replace(
         outcome, notes=[*outcome.notes, *undo_notes(outcome.url, outcome.manifest, outcome.changes)]
     )
