@@ -10,10 +10,10 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sized
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sized
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
@@ -119,14 +119,18 @@ class Pool:
         self._helpers: list[_Helper] = []
         self._idle: list[_Helper] = []
         self._running_here = self._stops = 0
+        self._is_closed = False
+        self._begun: dict[Hashable, Future[Any]] = {}
         self._changed = threading.Condition()
 
     def start(self, helpers: int, module: str) -> None:
         """Have that many, if there are cores for them. Each imports `module` before it works."""
         can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
-        while can_start and len(self._helpers) < min(helpers, self.count - 1):
-            self._helpers.append(helper := _Helper(module))
-            threading.Thread(target=self._admit, args=[helper], daemon=True).start()
+        wanted = min(helpers, self.count - 1) if can_start else 0
+        with self._changed:
+            while len(self._helpers) < wanted and not self._is_closed:
+                self._helpers.append(helper := _Helper(module))
+                threading.Thread(target=self._admit, args=[helper], daemon=True).start()
 
     def _admit(self, helper: _Helper) -> None:
         helper.wait_until_ready()
@@ -157,7 +161,7 @@ class Pool:
                 self.count if must_stay or not self._helpers else 1
             ):
                 self._changed.wait()
-            if stops != self._stops:
+            if stops != self._stops or self._is_closed:
                 raise CancelledError
             helper = self._idle.pop() if self._idle and not must_stay else None
             self._running_here += helper is None
@@ -167,6 +171,31 @@ class Pool:
             return function(advance) if advance else function()
         finally:
             self._release(helper)
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        """While this thread is at other work, so that what has begun is left to the helpers."""
+        with self._changed:
+            self._running_here += 1
+        try:
+            yield
+        finally:
+            self._release(None)
+
+    def begin(self, key: Hashable, work: Callable[[], object]) -> None:
+        """Start on what `result` may be asked for, if there is another core."""
+        if self.count > 1 and key not in self._begun:
+            thread = ThreadPoolExecutor(1)
+            self._begun[key] = thread.submit(copy_context().run, work)
+            thread.shutdown(wait=False)
+
+    def result(self, key: Hashable, work: Callable[[], R]) -> R:
+        begun = self._begun.pop(key, None)
+        return begun.result() if begun else work()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.stop()
 
     def stop(self) -> None:
         """End the helpers, in the middle of a call or not, and cancel the calls that wait."""
@@ -189,14 +218,16 @@ def workers(count: int) -> Iterator[Pool]:
         yield pool
     finally:
         _pool.reset(token)
-        pool.stop()
+        pool.close()
 
 
 def current_pool() -> Pool:
     return _pool.get() or Pool(1)
 
 
-def spread(function: Callable[[T], R], items: Iterable[T], is_heavy: bool = True) -> Iterator[R]:
+def spread(
+    function: Callable[[T], R], items: Iterable[T], is_heavy: bool = True
+) -> Generator[R, None, None]:
     """Like `map`, on all of the pool's cores. The function and the items must pickle.
 
     Work that is not heavy stays in this thread, since a helper takes a second to start.

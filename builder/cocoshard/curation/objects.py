@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.curation import Curation
+from cocoshard.base.packed import Indices
 from cocoshard.base.values import Record, id_text, without
 from cocoshard.curation.classes import Merges, new_name
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 from cocoshard.schema.extra import RowExtra, edit_object_extra, edit_patches
 from cocoshard.schema.fields import to_int
 from cocoshard.schema.image_header import open_any_size

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import class_names_of
 from cocoshard.dataset.row_hashes import Hashes, mixed, of_texts, views
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 from cocoshard.schema.widening import OBJECT_LISTS
 
 _CONTENT = ("annotations_hash", "cells_hash")

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.values import EXACT_FLOAT
-from cocoshard.schema.arrays import Indices, to_values
+from cocoshard.schema.arrays import to_values
 from cocoshard.schema.columns import ROW_COLUMNS, SOURCE_NAME
 from cocoshard.schema.images import NAME_KEYS
 from cocoshard.schema.widening import OBJECT_LISTS

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import Origin
 from cocoshard.dataset.row_hashes import of_annotations, of_cells, views
-from cocoshard.files.tree import Entry
+from cocoshard.files.entries import Entries
 from cocoshard.schema.arrays import to_values
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra, home_split
@@ -65,12 +65,8 @@ class IndexedRows(NamedTuple):
         return cls(*(to_values(index[name].combine_chunks()) for name in cls._fields))
 
 
-def file_key(entry: Entry) -> int:
-    return xxhash.xxh3_64_intdigest(ascii(entry[:3]).encode())
-
-
-def file_keys(files: Iterable[Entry], source: str | None = None) -> FileKeys:
-    return {(source, as_unicode(entry.path)): file_key(entry) for entry in files}
+def file_keys(files: Entries) -> FileKeys:
+    return dict(zip(zip(repeat(None), files.paths.as_unicode()), files.keys.tolist(), strict=True))
 
 
 @dataclass(frozen=True)

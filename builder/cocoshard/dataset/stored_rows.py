@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError
+from cocoshard.base.packed import Indices
 from cocoshard.dataset.integrity import file_fault
 from cocoshard.dataset.manifest import File, Format
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.shard_reader import ShardReader
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 from cocoshard.storage.store import Store
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image, ImageOps
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.values import Record, id_text, is_int_text
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.image_header import read_header
 from cocoshard.schema.labels import declared_categories, name_of
 from cocoshard.schema.objects import each_object

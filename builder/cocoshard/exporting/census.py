@@ -23,9 +23,9 @@ from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import id_text
 from cocoshard.dataset.opening import Dataset
 from cocoshard.exporting.label_census import LabelCensus
+from cocoshard.files.entries import Entry
 from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.json_text import JsonOpener, JsonText
 from cocoshard.formats.sidecars.kept import source_format
 from cocoshard.metadata.delimited import decode_text, unguard_formula

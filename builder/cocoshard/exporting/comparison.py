@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import Advance
@@ -20,11 +21,11 @@ from cocoshard.base.values import Record, id_text, same
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView
 from cocoshard.exporting.census import Census
-from cocoshard.files.tree import read_entries
+from cocoshard.files.entries import read_entries
 from cocoshard.formats.coco.json_text import Records
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source
-from cocoshard.schema.arrays import Indices, indices, rows_of, to_values
+from cocoshard.schema.arrays import indices, rows_of, to_values
 from cocoshard.schema.fields import parse_record
 from cocoshard.schema.image_header import read_header
 from cocoshard.schema.restore import Restored

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.progress import progress
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, same
@@ -14,7 +15,7 @@ from cocoshard.dataset.changes import Changes
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_hashes import NOT_COMPARED, cell_columns
 from cocoshard.dataset.stored_rows import StoredRows
-from cocoshard.schema.arrays import Indices, rows_of
+from cocoshard.schema.arrays import rows_of
 from cocoshard.schema.objects import each_object
 from cocoshard.schema.pairing import Outline, pair_objects
 from cocoshard.schema.widening import OBJECT_LISTS, as_type

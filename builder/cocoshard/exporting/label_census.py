@@ -17,8 +17,8 @@ from cocoshard.base import limits
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
+from cocoshard.files.entries import read_entries
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import read_entries
 from cocoshard.formats.sidecars.kept import kept_bytes, kept_files
 from cocoshard.formats.sidecars.writer import label_of
 from cocoshard.schema.restore import Restored

@@ -7,14 +7,16 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, NamedTuple
 
 from cocoshard.base.errors import SourceChangedError, SourceError
 from cocoshard.files.cache import hub_copy
-from cocoshard.files.tree import BLOCK_BYTES, Entry, is_as_listed, is_junk_folder, path_parts
+from cocoshard.files.entries import Entry
+from cocoshard.files.tree import BLOCK_BYTES, is_as_listed, is_junk_folder, path_parts
+from cocoshard.files.zip_directory import members_of
 from cocoshard.storage.faults import explained
 from cocoshard.storage.locations import open_parent
 from cocoshard.storage.remote import HubFolder
@@ -24,14 +26,6 @@ _HEADER = struct.Struct("<4s22xHH")
 # Room for a member's name and extra fields, so that one request nearly always fetches it all.
 _HEADER_GUESS = 1024
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, struct.error, UnicodeError)
-
-
-class Member(NamedTuple):
-    name: str
-    offset: int
-    packed_size: int
-    method: int
-    crc: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,33 +46,28 @@ class Archive:
     def __reduce__(self) -> tuple[type["Archive"], tuple[Store, str, Stat]]:
         return Archive, (self.store, self.name, self.stat)
 
-    def entries(self, unreadable: dict[str, str]) -> list[Entry]:
-        with self._opened(self.store.locate(self.name)) as file, zipfile.ZipFile(file) as archive:
-            members = archive.infolist()
-        entries = []
-        for info in members:
-            parts = path_parts(_decoded_name(info))
-            if not parts or info.filename.endswith("/") or any(map(is_junk_folder, parts[:-1])):
-                continue
-            if info.flag_bits & 1:
-                raise SourceError(
-                    f"{self.store.locate(self.name)} needs a password. Unpack it first."
-                )
-            path = "/".join(parts)
-            if modes.S_ISLNK(info.external_attr >> 16):
-                unreadable[path] = "is a link, and the archive does not hold what it leads to"
-                continue
-            member = Member(
-                path, info.header_offset, info.compress_size, info.compress_type, info.CRC
-            )
-            entries.append(Entry(path, info.file_size, f"{info.CRC:x}", self, member))
-        return entries
+    def entries(self, unreadable: dict[str, str]) -> Iterator[Entry]:
+        with self._opened(self.store.locate(self.name)) as file:
+            for member in members_of(file):
+                parts = path_parts(member.name)
+                if not parts or member.name.endswith("/") or any(map(is_junk_folder, parts[:-1])):
+                    continue
+                if member.is_encrypted:
+                    raise SourceError(
+                        f"{self.store.locate(self.name)} needs a password. Unpack it first."
+                    )
+                path = "/".join(parts)
+                if modes.S_ISLNK(member.mode):
+                    unreadable[path] = "is a link, and the archive does not hold what it leads to"
+                    continue
+                address = f"{member.offset} {member.packed_size} {member.method} {path}"
+                yield Entry(path, member.size, f"{member.crc:x}", self, address)
 
     def locate(self, entry: Entry) -> str:
-        return f"{self.store.locate(self.name)}/{entry.address.name}"
+        return f"{self.store.locate(self.name)}/{_place(entry).name}"
 
     def read(self, entry: Entry) -> bytes:
-        member: Member = entry.address
+        member = _place(entry)
         end = member.offset + member.packed_size
         with self._guarded(self.locate(entry)):
             store, name = self._readable
@@ -91,8 +80,8 @@ class Archive:
 
     def blocks(self, entry: Entry) -> Iterator[bytes]:
         with self._opened(self.locate(entry)) as file:
-            file.seek(entry.address.offset)
-            file.seek(entry.address.offset + _header_size(file.read(_HEADER.size)))
+            file.seek(_place(entry).offset)
+            file.seek(_place(entry).offset + _header_size(file.read(_HEADER.size)))
             yield from _unpacked(file, entry)
 
     def is_unchanged(self, entry: Entry) -> bool:
@@ -119,6 +108,18 @@ class Archive:
             ) from error
 
 
+class _Place(NamedTuple):
+    offset: int
+    packed_size: int
+    method: int
+    name: str
+
+
+def _place(entry: Entry) -> _Place:
+    offset, packed_size, method, name = entry.address.split(" ", 3)
+    return _Place(int(offset), int(packed_size), int(method), name)
+
+
 def _header_size(data: bytes) -> int:
     magic, name_size, extra_size = _HEADER.unpack_from(data)
     if magic != b"PK\x03\x04":
@@ -129,16 +130,8 @@ def _header_size(data: bytes) -> int:
 def _unpacked(packed: IO[bytes], entry: Entry) -> Iterator[bytes]:
     """Never more than the listed size, which the limits were checked against; checks the CRC."""
     info = zipfile.ZipInfo(entry.path)
-    _, _, info.compress_size, info.compress_type, info.CRC = entry.address
-    info.file_size = entry.size
+    _, info.compress_size, info.compress_type, _ = _place(entry)
+    info.file_size, info.CRC = entry.size, int(entry.stamp, 16)
     with zipfile.ZipExtFile(packed, "r", info) as member:
         while block := member.read(BLOCK_BYTES):
             yield block
-
-
-def _decoded_name(info: zipfile.ZipInfo) -> str:
-    """macOS and `zip` write UTF-8 names without setting the flag that says so."""
-    if not info.flag_bits & 0x800:
-        with suppress(UnicodeError):
-            return info.filename.encode("cp437").decode()
-    return info.filename

@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from cocoshard.base.split_names import mentioned_split
 from cocoshard.files.folder_names import IMAGE_WORDS, may_hold_derived
@@ -56,7 +57,7 @@ def infer_folder(
     expected: Sequence[str],
     scope: tuple[str, ...],
     excluded: tuple[str, ...] = (),
-    fold: Callable[[str], str] = str,
+    fold: Callable[[str], str] | None = None,
 ) -> ImageFolder:
     """Choose by where a sample of the names exist; `expected` folders, in order, win ties.
 
@@ -68,13 +69,12 @@ def infer_folder(
     shared = as_prefix(posixpath.commonpath(list(hits))) if hits else ""
 
     def merit(folder: str) -> tuple[int, int, int, int]:
-        parts = folder[len(shared) :].split("/")
-        mentioned = next(filter(None, map(mentioned_split, reversed(parts))), None)
+        may_be_derived, mentioned, is_for_images = _by_words(folder[len(shared) :])
         return (
-            -(folder not in preferred and any(map(may_hold_derived, parts))),
+            -(folder not in preferred and may_be_derived),
             0 if mentioned is None else 1 if mentioned == (split or "train") else -1,
             len(preferred) - preferred.index(folder) if folder in preferred else 0,
-            any(map(IMAGE_WORDS.search, parts)),
+            is_for_images,
         )
 
     if not hits:
@@ -96,35 +96,41 @@ def infer_folder(
     return ImageFolder(home, scope, excluded, rivals=tuple(sorted(close)))
 
 
+@lru_cache(maxsize=1 << 14)
+def _by_words(folder: str) -> tuple[bool, str | None, bool]:
+    """Whether it may hold masks or the like, the split that it names, and if it is for images."""
+    parts = folder.split("/")
+    mentioned = next(filter(None, map(mentioned_split, reversed(parts))), None)
+    return any(map(may_hold_derived, parts)), mentioned, any(map(IMAGE_WORDS.search, parts))
+
+
 def _folders_holding(
     tree: Tree,
     names: list[str],
     scope: tuple[str, ...],
     excluded: tuple[str, ...],
-    fold: Callable[[str], str],
+    fold: Callable[[str], str] | None,
 ) -> dict[str, set[str]]:
     """For each folder, the names whose longest existing tail starts in it."""
-    names = [posixpath.join(posixpath.dirname(n), fold(posixpath.basename(n))) for n in names]
-    wanted = {posixpath.basename(name) for name in names}
-    candidates = defaultdict(list)
-    for path in tree.files:
-        folder, slash, base_name = path.rpartition("/")
-        base_name = fold(base_name)
-        if base_name in wanted and path.startswith(scope) and not path.startswith(excluded):
-            candidates[base_name].append(folder + slash + base_name)
+
+    def parts_of(path: str) -> list[str]:
+        *folders, base_name = path.split("/")
+        return [*folders, fold(base_name) if fold else base_name]
+
+    tails = {}
+    for parts in map(parts_of, names):
+        tails["/".join(parts)] = ["/".join(parts[start:]) for start in range(len(parts))]
+    holders: dict[str, list[str]] = {tail: [] for own in tails.values() for tail in own}
+    near = tree.files.named({own[-1] for own in tails.values()}, fold, scope)
+    for parts in (parts_of(p) for p in tree.files.paths_at(near) if not p.startswith(excluded)):
+        path, start = "/".join(parts), 0
+        for part in parts:
+            if (own := holders.get(path[start:])) is not None:
+                inside = path[:start].startswith(scope)
+                own.append(path[:start] if inside else next(filter(path.startswith, scope)))
+            start += len(part) + 1
     hits: dict[str, set[str]] = defaultdict(set)
-    for name in names:
-        parts, paths = name.split("/"), candidates[posixpath.basename(name)]
-        for start in range(len(parts) if paths else 0):
-            tail = "/" + "/".join(parts[start:])
-            holders = [p[: len(p) + 1 - len(tail)] for p in paths if f"/{p}".endswith(tail)]
-            for folder in holders:
-                inside = folder.startswith(scope)
-                hits[
-                    folder
-                    if inside
-                    else next(s for s in scope if (folder + tail[1:]).startswith(s))
-                ].add(name)
-            if holders:
-                break
+    for name, own in tails.items():
+        for folder in next(filter(None, map(holders.get, own)), ()):
+            hits[folder].add(name)
     return hits

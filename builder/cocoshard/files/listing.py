@@ -3,24 +3,30 @@
 import os
 import posixpath
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import xxhash
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import PathLike, SourceOptions, SplitPath, StorageOptions
+from cocoshard.base.packed import Texts
 from cocoshard.base.progress import progress
 from cocoshard.base.split_names import split_name
 from cocoshard.base.urls import without_secrets
+from cocoshard.base.workers import current_pool
 from cocoshard.files.archive import Archive
 from cocoshard.files.cache import TAR_SUFFIXES, download, repack_tar
-from cocoshard.files.tree import Entry, Folder, Tree, path_parts
+from cocoshard.files.entries import Entries, Entry
+from cocoshard.files.tree import Folder, Tree, path_parts
 from cocoshard.storage.locations import open_parent, open_store, protocol_of
 from cocoshard.storage.store import Stat
 
 _FILE_SUFFIXES = (".zip", ".json", ".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", *TAR_SUFFIXES)
 # What file managers rewrite when a folder is only looked at.
 _VIEW_SETTINGS = (".DS_Store", "Thumbs.db", "ehthumbs.db", "desktop.ini", ".directory")
+_LARGE_BYTES = 8 << 20
 
 
 @dataclass
@@ -37,7 +43,7 @@ class Listing:
     images: list[SplitPath] = field(default_factory=list)
     metadata: str | None = None
     # The paths that each `annotations` item stands for, when it is an archive or a folder.
-    members: dict[str, list[str]] = field(default_factory=dict)
+    members: dict[str, Sequence[str]] = field(default_factory=dict)
     # About this listing, and so not kept with a dataset.
     notes: list[str] = field(default_factory=list)
     # What an existing dataset has settled: each annotation file's split, which holds where its
@@ -47,13 +53,15 @@ class Listing:
 
     def fingerprint(self) -> str:
         """Differs whenever the files or the options do. Nothing is read for it."""
-        lines = sorted(
-            f"{path}\0{entry.size}\0{entry.stamp}"
-            for path, entry in self.tree.files.items()
-            if not (path.endswith(_VIEW_SETTINGS) and posixpath.basename(path) in _VIEW_SETTINGS)
+        files = self.tree.files
+        settings = files.ending(*map(str.lower, _VIEW_SETTINGS))
+        ignored = files.find(
+            Texts.of(p for p in settings if posixpath.basename(p) in _VIEW_SETTINGS)
         )
-        lines += map(repr, (self.resolved_options().given(), sorted(self.tree.unreadable.items())))
-        return xxhash.xxh3_128_hexdigest("\n".join(lines).encode(errors="surrogatepass"))
+        hasher = xxhash.xxh3_128(np.delete(files.entries.keys, ignored).data)
+        about = self.resolved_options().given(), sorted(self.tree.unreadable.items())
+        hasher.update(ascii(about).encode())
+        return hasher.hexdigest()
 
     def resolved_options(self) -> SourceOptions:
         """With paths in the tree, and no secret."""
@@ -67,23 +75,26 @@ class Listing:
 
     def unpack_image_zips(self) -> list[str]:
         """Show the files of the zips in the source as if each were unpacked where it lies."""
-        unpacked, files = [], self.tree.files
-        for path, entry in list(files.items()):
-            if not (path.lower().endswith(".zip") and isinstance(entry.volume, Folder)):
+        unpacked, found, files = [], [], self.tree.files
+        for path in files.ending(".zip"):
+            entry = files[path]
+            if not isinstance(entry.volume, Folder):
                 continue
             store, stat = entry.volume.store, Stat(entry.size, entry.stamp)
             try:
-                members = Archive(store, entry.volume.inner(entry), stat).entries({})
+                members = Entries.of(Archive(store, entry.volume.inner(entry), stat).entries({}))
             except SourceError:  # It may have nothing to do with the images, which are reported.
                 continue
             # One with JSON is another export, and its images are that one's.
-            if members and not any(member.path.lower().endswith(".json") for member in members):
+            if members and not any(name.lower().endswith(".json") for name in members.paths):
                 folder, stem = posixpath.split(path[:-4])
-                is_wrapped = all(member.path.startswith(f"{stem}/") for member in members)
+                is_wrapped = members.paths.starting_with(f"{stem}/").all()
                 mount = folder if is_wrapped else path[:-4]
                 moved = (m._replace(path=posixpath.join(mount, m.path)) for m in members)
-                self.tree.add(member for member in moved if member.path not in files)
+                found.append(Entries.of(moved))
                 unpacked.append(path)
+        members = Entries.joined(reversed(found))  # Of two with one path, the first zip's stays.
+        self.tree.add(members.take(np.flatnonzero(files.find(members.paths) < 0)))
         return unpacked
 
 
@@ -95,13 +106,26 @@ def is_single_file(location: PathLike) -> bool:
     return is_download or os.fspath(location).lower().endswith((*_FILE_SUFFIXES, ".yaml", ".yml"))
 
 
-def list_source(source: PathLike, options: SourceOptions, storage: StorageOptions) -> Listing:
+def list_source(
+    source: PathLike,
+    options: SourceOptions,
+    storage: StorageOptions,
+    on_large: Callable[[Entry], None] = lambda _: None,
+) -> Listing:
+    """`on_large` hears of each large file in a folder, while the listing goes on."""
     own = options.source_storage_options
-    return _Lister(os.fspath(source), options, storage if own is None else own).run()
+    return _Lister(os.fspath(source), options, storage if own is None else own, on_large).run()
 
 
 class _Lister:
-    def __init__(self, source: str, options: SourceOptions, storage: StorageOptions) -> None:
+    def __init__(
+        self,
+        source: str,
+        options: SourceOptions,
+        storage: StorageOptions,
+        on_large: Callable[[Entry], None],
+    ) -> None:
+        self.on_large = on_large
         self.listing = Listing(without_secrets(source), options)
         self.source = source
         self.tree = self.listing.tree
@@ -138,26 +162,30 @@ class _Lister:
         if not self._add_folder(folder) and not os.path.isdir(folder.store.url):
             raise SourceError(f"The source {self.listing.location} does not exist. Check the path.")
 
-    def _add_folder(self, folder: Folder) -> list[Entry]:
-        entries = []
-        with progress("Listing", unit="file") as advance:
-            for entry in folder.entries(self.tree.unreadable):
-                entries.append(entry)
-                if not len(entries) % 1000:
-                    advance(1000)
-        return self.tree.add(entries)
+    def _add_folder(self, folder: Folder) -> Texts:
+        count = 0
 
-    def _include(self, location: str, option: str) -> tuple[str, list[str]]:
+        def seen(entry: Entry) -> None:
+            nonlocal count
+            if not (count := count + 1) % 1000:
+                advance(1000)
+            if entry.size >= _LARGE_BYTES:
+                self.on_large(entry)
+
+        with progress("Listing", unit="file") as advance, current_pool().occupied():
+            return self.tree.add(folder.entries(self.tree.unreadable, seen))
+
+    def _include(self, location: str, option: str) -> tuple[str, Sequence[str]]:
         """Where a named file, folder or archive stands in the tree, and the files in it."""
         inside = self._inside_root(location)
-        if inside in self.tree.files:
+        if inside is not None and inside in self.tree.files:
             entry = self.tree.files[inside]
             if not (isinstance(entry.volume, Folder) and self._is_archive(entry)):
                 return entry.path, [entry.path]
             return self._mount_file(entry)
         if inside is not None:
             prefix = f"{inside}/" if inside else ""
-            return inside, [path for path in self.tree.files if path.startswith(prefix)]
+            return inside, self.tree.files.paths_at(self.tree.files.under(prefix))
         return self._mount(location, option)
 
     def _inside_root(self, location: str) -> str | None:
@@ -176,33 +204,33 @@ class _Lister:
             return candidate
         return None
 
-    def _mount(self, given: str, option: str) -> tuple[str, list[str]]:
+    def _mount(self, given: str, option: str) -> tuple[str, Sequence[str]]:
         location, entry = self._as_file(given)
         if entry:
             return self._mount_file(entry)
         store = open_store(location, self.storage)
         mount = self._free_name((path_parts(store.url) or ["images"])[-1])
-        entries = self._add_folder(Folder(store, f"{mount}/"))
-        if not entries:
+        paths = self._add_folder(Folder(store, f"{mount}/"))
+        if not paths:
             raise SourceError(
                 f"{option} {without_secrets(given)} does not exist or is empty. Check the path."
             )
-        return mount, [member.path for member in entries]
+        return mount, paths
 
-    def _mount_file(self, entry: Entry) -> tuple[str, list[str]]:
+    def _mount_file(self, entry: Entry) -> tuple[str, Sequence[str]]:
         name = posixpath.basename(entry.path)
         if archive := self._as_archive(entry):
-            entries = archive.entries({})
-            tops = {member.path.partition("/")[0] for member in entries}
+            entries = Entries.of(archive.entries({}))
+            tops = {path.partition("/")[0] for path in entries.paths}
             if len(tops) == 1 and "/" in entries[0].path and self._is_free(*tops):
                 mount = tops.pop()
             else:
                 mount = self._free_name(re.sub(r"(\.tar)?\.\w+$", "", name))
-                entries = [member._replace(path=f"{mount}/{member.path}") for member in entries]
-            return mount, [member.path for member in self.tree.add(entries)]
+                entries = Entries.of(e._replace(path=f"{mount}/{e.path}") for e in entries)
+            return mount, self.tree.add(entries)
         mount = "" if self._is_free(name) else f"{self._free_name('annotations')}/"
         entry = entry._replace(path=mount + name, volume=Folder(entry.volume.store, mount))
-        self.tree.files[entry.path] = entry
+        self.tree.files.add([entry])
         return entry.path, [entry.path]
 
     def _is_free(self, name: str) -> bool:

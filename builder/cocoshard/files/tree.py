@@ -2,12 +2,16 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.base.packed import Texts
+from cocoshard.files.entries import Entries, Entry
+from cocoshard.files.file_map import Files
 from cocoshard.storage.local import INODE, LocalStore
 from cocoshard.storage.store import UNSTAMPED, Stat, Store
 
@@ -29,74 +33,44 @@ _OUTPUT_FILE = re.compile(
 )
 
 
-class Entry(NamedTuple):
-    """One file as it was listed. It can be read in any process that can reach its store."""
-
-    path: str
-    size: int
-    stamp: str
-    volume: "Volume"
-    # Whatever else the volume needs to find the bytes.
-    address: Any = None
-
-    @property
-    def location(self) -> str:
-        return self.volume.locate(self)
-
-    def read(self) -> bytes:
-        return self.volume.read(self)
-
-    def read_large(self) -> bytes:
-        """In ranges, which a remote store fetches side by side."""
-        return b"".join(self.volume.blocks(self))
-
-
-class Volume(Protocol):
-    """A folder or an archive."""
-
-    @property
-    def store(self) -> Store: ...
-
-    def locate(self, entry: Entry) -> str: ...
-
-    def read(self, entry: Entry) -> bytes: ...
-
-    def blocks(self, entry: Entry) -> Iterator[bytes]:
-        """The bytes in pieces, for a file that may not fit in memory."""
-
-    def is_unchanged(self, entry: Entry) -> bool: ...
-
-
 @dataclass(frozen=True, eq=False)
 class Folder:
     store: Store
     # Where the folder stands in the tree: empty, or ending in "/".
     mount: str = ""
 
-    def entries(self, unreadable: dict[str, str]) -> Iterator[Entry]:
-        mount = self.mount
+    def entries(
+        self, unreadable: dict[str, str], seen: Callable[[Entry], None] = lambda _: None
+    ) -> Entries:
+        mount, odd_keys = self.mount, {}
 
         def stepped_over(path: str, why: str) -> None:
             if not is_junk_folder(posixpath.basename(path)):
                 unreadable[mount + path] = why
 
-        stats, odd_keys = {}, {}
-        for path, stat in self.store.walk_source(self._may_hold_source, stepped_over):
-            if "//" in path or path[0] == "/":
-                odd_keys[path] = stat
-            else:
-                stats[path] = stat
-                yield Entry(mount + path, *stat, self)
+        def walk() -> Iterator[Entry]:
+            for path, stat in self.store.walk_source(self._may_hold_source, stepped_over):
+                if "//" in path or path[0] == "/":
+                    odd_keys[path] = stat
+                else:
+                    seen(entry := Entry(mount + path, *stat, self))
+                    yield entry
+
+        entries, others = Entries.of(walk()), dict[str, Entry]()
         # A key with `//` stands where a download would put it, unless another file does.
         for key, stat in odd_keys.items():
-            if (path := "/".join(filter(None, key.split("/")))) not in stats:
-                stats[path] = stat
-                yield Entry(mount + path, *stat, self, key)
-            elif stats[path] != stat:
+            path = mount + "/".join(filter(None, key.split("/")))
+            if taken := entries.paths.lookup.positions(path):
+                first = entries[taken[0]]
+            else:
+                first = others.setdefault(path, Entry(path, *stat, self, key))
+            if (first.size, first.stamp) != stat:
                 raise SourceError(
-                    f"{self.store.locate(key)} and another file there are both {path} but for "
-                    "repeated slashes, and may differ. Remove the one that is not meant."
+                    f"{self.store.locate(key)} and another file there are both "
+                    f"{path[len(mount) :]} but for repeated slashes, and may differ. Remove the "
+                    "one that is not meant."
                 )
+        return Entries.joined([entries, Entries.of(others.values())]) if others else entries
 
     def entry(self, name: str) -> Entry | None:
         stat = self.store.stat(name)
@@ -152,61 +126,46 @@ def is_as_listed(store: Store, path: str, size: int, stamp: str) -> bool:
 class Tree:
     """Files by their path in the source. A name is only ever looked up here, so none leads out."""
 
-    files: dict[str, Entry] = field(default_factory=dict)
+    files: Files = field(default_factory=Files)
     # Why each path that the listing could not look at or into is not in `files`.
     unreadable: dict[str, str] = field(default_factory=dict)
     # The folders below the top that `export` wrote, each ending in "/".
     exports: tuple[str, ...] = ()
 
-    def add(self, entries: Iterable[Entry]) -> list[Entry]:
+    def add(self, entries: Iterable[Entry]) -> Texts:
         """Add what can be part of a source: no resource forks, and no dataset built inside it."""
-        kept, outputs = [], set()
-        for entry in entries:
-            path = f"/{entry.path}"
-            if "/." in path:
-                before, found, _ = path.partition(f"/{OUTPUT_FOLDER}/")
-                if found and before:
-                    outputs.add(f"{before[1:]}/")
-                if path.endswith(f"/{EXPORT_RECEIPT}") and "/" in entry.path:
-                    self.exports += (entry.path.removesuffix(EXPORT_RECEIPT),)
-                if found or "/._" in path or "/.cocoshard" in path:
-                    continue
-            kept.append(entry)
+        given, outputs = Entries.of(entries), set()
+        paths, is_kept = given.paths, np.ones(len(given), np.bool_)
+        for position in np.flatnonzero(paths.containing("/.") | paths.starting_with(".")).tolist():
+            path = f"/{paths[position]}"
+            before, found, _ = path.partition(f"/{OUTPUT_FOLDER}/")
+            if found and before:
+                outputs.add(f"{before[1:]}/")
+            if path.endswith(f"/{EXPORT_RECEIPT}") and "/" in path[1:]:
+                self.exports += (path[1:].removesuffix(EXPORT_RECEIPT),)
+            is_kept[position] = not (found or "/._" in path or "/.cocoshard" in path)
         for output in outputs:
-            start = len(output)
-            kept = [
-                entry
-                for entry in kept
-                if not (entry.path.startswith(output) and _OUTPUT_FILE.fullmatch(entry.path, start))
-            ]
-        self.files.update((entry.path, entry) for entry in kept)
-        return kept
+            for position in np.flatnonzero(paths.starting_with(output)).tolist():
+                is_kept[position] &= not _OUTPUT_FILE.fullmatch(paths[position], len(output))
+        kept = given if is_kept.all() else given.take(np.flatnonzero(is_kept))
+        self.files.add(kept)
+        return kept.paths
+
+    def without_exports(self) -> "Tree":
+        is_own = np.ones(len(self.files), np.bool_)
+        for inside in map(self.files.under, self.exports):
+            is_own[inside.start : inside.stop] = False
+        own = Files(self.files.entries.take(np.flatnonzero(is_own))) if self.exports else self.files
+        return Tree(own)
 
     def has_folder(self, folder: str) -> bool:
-        prefix = f"{folder}/" if folder else ""
-        return any(path.startswith(prefix) for path in self.files)
+        return bool(self.files.under(f"{folder}/" if folder else ""))
 
     def why_unreadable(self, path: str) -> str | None:
         """Such as "images may not be read", for a path in that folder."""
         while path and path not in self.unreadable:
             path = path.rpartition("/")[0]
         return f"{path} {self.unreadable[path]}" if path else None
-
-
-def read_entries(entries: list[Entry]) -> Iterator[bytes]:
-    """Each file's bytes in order; remote ones are fetched concurrently."""
-    threads = max((volume.store.threads for volume in {e.volume for e in entries}), default=1)
-    return map_ahead(Entry.read, entries, threads, lambda entry: entry.size)
-
-
-def are_local(entries: Iterable[Entry]) -> bool:
-    return all(isinstance(volume.store, LocalStore) for volume in {e.volume for e in entries})
-
-
-def require_unchanged(entries: Iterable[Entry]) -> None:
-    for entry in entries:
-        if not entry.volume.is_unchanged(entry):
-            raise SourceChangedError.about(entry.location)
 
 
 def path_parts(name: str) -> list[str]:

@@ -14,7 +14,6 @@ from cocoshard.base.text import listed
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Tree
 from cocoshard.formats.coco.layout import AnnotationFile, assign_files
 from cocoshard.formats.coco.reader import CocoReader, NotCocoError
 from cocoshard.formats.coco.scanning import outline
@@ -96,10 +95,8 @@ def _documents(listing: Listing, report: Report, note: Note) -> Iterable[CocoTex
 
 
 def _other_format(listing: Listing) -> str | None:
-    exports, files = listing.tree.exports, listing.tree.files
-    if exports and not listing.annotations:
-        own = Tree({path: entry for path, entry in files.items() if not path.startswith(exports)})
-        if name := _other_format(replace(listing, tree=own)):
+    if listing.tree.exports and not listing.annotations:
+        if name := _other_format(replace(listing, tree=listing.tree.without_exports())):
             return name
         if READERS["coco"].detect(listing):
             return None

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Problem
 from cocoshard.base.values import Record, id_text
 from cocoshard.drawing.scene import Legend
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra
 from cocoshard.schema.objects import counted_objects

@@ -2,44 +2,40 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
 
 import xxhash
 
 from cocoshard.base.progress import progress
-from cocoshard.dataset.row_index import IndexedRows, file_key
-from cocoshard.files.tree import Entry, read_entries
+from cocoshard.dataset.row_index import IndexedRows
+from cocoshard.files.entries import Entries, Entry, read_entries
+from cocoshard.schema.arrays import indices
 
-
-class StoredImage(NamedTuple):
-    """The address of an image that is inside a dataset, whose index has its hash."""
-
-    content: bytes
+# The address of an image that is inside a dataset. Its stamp is its hash, from the index.
+STORED_IMAGE = "\0stored"
 
 
 def content_hashes(
-    files: Sequence[Entry], earlier: IndexedRows | None, more_sizes: Iterable[int] = ()
+    files: Entries, earlier: IndexedRows | None, more_sizes: Iterable[int] = ()
 ) -> list[bytes | None]:
     """The hash of each file that may equal another, here or in the last commit.
 
     Only files of equal size can be equal, and one that the last commit read is not read again.
     """
     known = dict(zip(earlier.file_key, earlier.image_hash, strict=True)) if earlier else {}
-    hashes = [known.get(file_key(entry)) or _stored_hash(entry) for entry in files]
-    sizes = Counter(entry.size for entry in files)
+    pairs = zip(files.keys.tolist(), files, strict=True)
+    hashes, own_sizes = [known.get(k) or _stored_hash(e) for k, e in pairs], files.sizes.tolist()
+    sizes = Counter(own_sizes)
     sizes.update({*(earlier.image_size if earlier else ()), *more_sizes})
-    unknown = [
-        row for row, entry in enumerate(files) if hashes[row] is None and sizes[entry.size] > 1
-    ]
+    unknown = [row for row, size in enumerate(own_sizes) if hashes[row] is None and sizes[size] > 1]
     with progress("Looking for copies", len(unknown)) as advance:
-        for row, data in zip(unknown, read_entries([files[row] for row in unknown]), strict=True):
+        for row, data in zip(unknown, read_entries(files.take(indices(unknown))), strict=True):
             hashes[row] = xxhash.xxh3_128_digest(data)
             advance(1)
     return hashes
 
 
 def _stored_hash(entry: Entry) -> bytes | None:
-    return entry.address.content if isinstance(entry.address, StoredImage) else None
+    return bytes.fromhex(entry.stamp) if entry.address == STORED_IMAGE else None
 
 
 def linked_keys(groups: Sequence[str | None], links: Sequence[Sequence[Hashable]]) -> list[str]:

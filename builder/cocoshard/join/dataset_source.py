@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cocoshard.base.packed import Indices, Integers, Texts
 from cocoshard.base.problems import Code
 from cocoshard.base.values import digest
 from cocoshard.dataset.features import schema_of
@@ -14,12 +15,13 @@ from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView
 from cocoshard.dataset.stored_rows import StoredRows
+from cocoshard.files.entries import Entries, Entry
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry, Folder
-from cocoshard.join.copies import StoredImage
+from cocoshard.files.tree import Folder
+from cocoshard.join.copies import STORED_IMAGE
 from cocoshard.join.rows import DatasetRows, Rows
 from cocoshard.join.source import Source
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 from cocoshard.schema.columns import (
     ROW_COLUMNS,
     SOURCE_NAME,
@@ -101,19 +103,22 @@ def _rows(dataset: Dataset) -> tuple[Rows, Indices | None]:
     ids = table["objects"].combine_chunks().field("id")
     columns = index.select(["path", "image_size", "image_hash"]).to_pydict().values()
     volume, count = Folder(whole.store), len(index)
+    own_ids = table["image_id"].combine_chunks()
     rows = Rows(
-        ids=table["image_id"].to_pylist(),
-        names=index["file_name"].to_pylist(),
+        ids=Texts.of_arrow(own_ids)
+        if own_ids.type == pa.string()
+        else Integers(own_ids.to_numpy()),
+        names=Texts.of_arrow(index["file_name"].combine_chunks()),
         source_splits=index["source_split"].to_pylist(),
-        image_files=[
-            Entry(path, size, content.hex(), volume, StoredImage(content))
+        image_files=Entries.of(
+            Entry(path, size, content.hex(), volume, STORED_IMAGE)
             for path, size, content in zip(*columns, strict=True)
-        ],
+        ),
         masks=[None] * count,
         annotation_bytes=other_bytes,
         metadata={n: table[n].combine_chunks() for n in table.column_names if n not in ROW_COLUMNS},
         metadata_keys=[None] * count,
-        has_table_row=[True] * count,
+        has_table_row=np.ones(count, np.bool_),
         files=(),
         dataset=DatasetRows(
             stored,

@@ -2,21 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Note, Problem, Report
+from cocoshard.base.spilling import unload
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, id_text
-from cocoshard.formats.coco.json_text import Records
+from cocoshard.formats.coco.findings import GEOMETRY_KEYS, NO_ID
 from cocoshard.formats.coco.layout import AnnotationFile
-from cocoshard.formats.coco.survey import GEOMETRY_KEYS, NO_ID
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.boxes import DECLARING_KEYS, MOST_SHARE, declared_format
 from cocoshard.schema.columns import BY_RECORD, Kind
-from cocoshard.schema.fields import parse_record, to_float, to_floats, to_int
+from cocoshard.schema.fields import to_float, to_floats, to_int
 from cocoshard.schema.masks import flatten_numbers
 
 # Enough annotations to judge a file by.
@@ -41,22 +41,25 @@ def judge_geometry(
 ) -> BoxReading:
     document = file.document
     positions = np.flatnonzero((document.kinds == Kind.OBJECT) & (document.owners >= 0))
-    positions = positions[:: len(positions) // _SAMPLE + 1]
-    records = list(_parsed(document.annotations, positions))
+    positions = positions[:: len(positions) // _SAMPLE + 1].copy()
+    records = list(document.annotations.parsed(positions))
     _mention_crowds(file, records, note)
-    if document.rotated_boxes:
+    if document.facts.rotated_boxes:
         note(
-            f"{file.path} has a `rotation` on {counted(document.rotated_boxes, 'object')}. Unless "
+            f"{file.path} has a `rotation` on "
+            f"{counted(document.facts.rotated_boxes, 'object')}. Unless "
             "it has a mask, each gets the upright box that encloses its turned one."
         )
     form = given or _declared_format(file, records, note)
     # Panoptic segments always have boxes.
-    checks_boxes = document.has_geometry or not records or _has_stray_geometry(file, records, note)
+    checks_boxes = (
+        document.facts.has_geometry or not records or _has_stray_geometry(file, records, note)
+    )
     suspicion = None
     if given != "xywh" and form != BY_RECORD and not (form or "").endswith("n"):
         suspicion = _as_shares(records)
     if form is None and not suspicion:
-        images = _parsed(document.images, document.owners[positions])
+        images = document.images.parsed(document.owners[positions])
         suspicion = _other_format(list(zip(records, images, strict=True)))
     if suspicion:
         message = (
@@ -64,7 +67,7 @@ def judge_geometry(
         )
         report(Problem(Code.DOUBTFUL_BOX_FORMAT, file.path, "", message, file.split))
         checks_boxes = False
-    return BoxReading(form or "xywh", bool(document.rotated_boxes), checks_boxes)
+    return BoxReading(form or "xywh", bool(document.facts.rotated_boxes), checks_boxes)
 
 
 def _has_stray_geometry(file: AnnotationFile, records: Sequence[Record], note: Note) -> bool:
@@ -189,20 +192,21 @@ def _mention_crowds(file: AnnotationFile, records: Sequence[Record], note: Note)
 
 def check_annotation_ids(file: AnnotationFile, report: Report) -> None:
     document = file.document
-    for record in _parsed(document.annotations, np.flatnonzero(document.owners < 0)):
+    for record in document.annotations.parsed(np.flatnonzero(document.owners < 0)):
         own_id = "" if record.get("id") is None else id_text(record["id"])
         message = (
             f"annotation {own_id or 'without an id'} is left out: its image "
             f"{shown(record.get('image_id'))} is not listed"
         )
         report(Problem(Code.ORPHAN_ANNOTATION, file.path, own_id, message, file.split))
-    for kind in np.flatnonzero(np.bincount(document.kinds)):
-        positions = np.flatnonzero((document.kinds == kind) & (document.id_codes != NO_ID))
-        ordered = np.sort(document.id_codes[positions])
-        if not (ordered[1:] == ordered[:-1]).any():
+    unload()
+    for kind in np.flatnonzero(document.kind_counts):
+        chosen = (document.kinds == kind) & (document.id_codes != NO_ID)
+        if are_distinct(document.id_codes[chosen]):
             continue
+        positions = np.flatnonzero(chosen)
         _, firsts = np.unique(document.id_codes[positions], return_index=True)
-        for record in _parsed(document.annotations, np.delete(positions, firsts)):
+        for record in document.annotations.parsed(np.delete(positions, firsts)):
             own_id, image_id = id_text(record["id"]), id_text(record.get("image_id"))
             message = f"the annotation id {own_id} is used again on image {image_id}; both are kept"
             report(
@@ -212,7 +216,8 @@ def check_annotation_ids(file: AnnotationFile, report: Report) -> None:
             )
 
 
-def _parsed(records: Records, positions: Indices) -> Iterator[Record]:
-    for start in range(0, len(positions), 4096):
-        for text in records.take(positions[start : start + 4096]).read():
-            yield parse_record(text, records.text.name)
+def are_distinct(codes: Indices) -> bool:
+    """Sorts them, in place."""
+    unload()
+    codes.sort()
+    return not (codes[1:] == codes[:-1]).any()

@@ -1,20 +1,26 @@
 """Joined rows before any record is decoded or any image read: all that a worker needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices, Integers, Mask, Texts
+from cocoshard.base.spilling import unload
 from cocoshard.dataset.stored_rows import StoredRows
-from cocoshard.files.tree import Entry, Folder, read_entries
+from cocoshard.files.entries import Entries, Entry, read_entries
+from cocoshard.files.tree import Folder
 from cocoshard.formats.coco.json_text import Records
-from cocoshard.schema.arrays import Indices, image_array, indices
+from cocoshard.schema.arrays import image_array, indices
 from cocoshard.schema.columns import Kind, SourceFile
 from cocoshard.storage.store import UNSTAMPED
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,26 +64,26 @@ class DatasetRows:
         return replace(
             self,
             stored=self.stored.take(rows),
-            splits=[self.splits[row] for row in rows.tolist()],
-            sources=[self.sources[row] for row in rows.tolist()],
+            splits=picked(self.splits, rows),
+            sources=picked(self.sources, rows),
             object_counts=self.object_counts[rows],
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    ids: list[Any]
-    names: list[str]
+    ids: Integers | Texts
+    names: Texts
     # The split of each row in the source, which need not be its split in the dataset.
     source_splits: list[str]
-    image_files: list[Entry]
+    image_files: Entries
     masks: list[Entry | None]
     # An estimate of each row's annotations' size, in bytes.
     annotation_bytes: Indices
     metadata: dict[str, pa.Array]
     # A row's key in the table, where no column shows it.
     metadata_keys: list[str | None]
-    has_table_row: list[bool]
+    has_table_row: Mask
     files: tuple[FileRows, ...]
     # With this there are no `files`, and `image_files` only describe the images.
     dataset: DatasetRows | None = None
@@ -88,27 +94,24 @@ class Rows:
         return len(self.ids)
 
     def take(self, rows: Indices) -> "Rows":
-        positions = rows.tolist()
-
-        def pick(values: list[Any]) -> list[Any]:
-            return [values[position] for position in positions]
-
-        splits = pick(self.source_splits)
+        splits = picked(self.source_splits, rows)
         present = set(splits)
-        return Rows(
-            pick(self.ids),
-            pick(self.names),
+        taken = Rows(
+            self.ids.take(rows),
+            self.names.take(rows),
             splits,
-            pick(self.image_files),
-            pick(self.masks),
+            self.image_files.take(rows),
+            picked(self.masks, rows),
             self.annotation_bytes[rows],
-            {name: column.take(pa.array(rows)) for name, column in self.metadata.items()},
-            pick(self.metadata_keys),
-            pick(self.has_table_row),
+            {name: column.take(rows) for name, column in self.metadata.items()},
+            picked(self.metadata_keys, rows),
+            self.has_table_row[rows],
             tuple(part.take(rows) for part in self.files if part.file.split in present),
             self.dataset and self.dataset.take(rows),
-            {name: pick(entries) for name, entries in self.cell_files.items()},
+            {name: picked(entries, rows) for name, entries in self.cell_files.items()},
         )
+        unload()
+        return taken
 
     def read_metadata(self) -> dict[str, pa.Array]:
         columns = dict(self.metadata)
@@ -122,24 +125,27 @@ class Rows:
         sources = self.dataset.sources if self.dataset else [None] * len(self)
         return list(zip(sources, self.source_splits, strict=True))
 
+    @cached_property
     def source_files(self) -> list[Entry]:
-        """Those that are read for the rows, beside the annotations."""
+        """One from each folder or archive that is read for the rows, beside the annotations."""
         if self.dataset:
             stored = self.dataset.stored
             return [Entry(f.path, f.size, UNSTAMPED, Folder(stored.store)) for f in stored.files]
-        others = chain.from_iterable(self.cell_files.values())
-        return [entry for entry in (*self.image_files, *self.masks, *others) if entry]
+        _, firsts = np.unique(self.image_files.homes, return_index=True)
+        others = filter(None, chain(self.masks, *self.cell_files.values()))
+        return list({e.volume: e for e in chain(self.image_files.take(firsts), others)}.values())
 
     def read_files(self) -> Iterator[bytes]:
         """Each row's image, and then its mask if it has one."""
+        if not any(self.masks):
+            return read_entries(self.image_files)
         pairs = zip(self.image_files, self.masks, strict=True)
         return read_entries([entry for pair in pairs for entry in pair if entry])
 
     def image_bytes(self) -> Indices:
-        columns: list[Sequence[Entry | None]] = [self.image_files, self.masks]
-        columns += self.cell_files.values()
+        columns = filter(any, (self.masks, *self.cell_files.values()))
         sizes = (indices(entry.size if entry else 0 for entry in column) for column in columns)
-        return sum(sizes, np.zeros(len(self), np.int64))
+        return sum(sizes, self.image_files.sizes)
 
     def object_counts(self) -> Indices:
         """No row has more objects than this."""
@@ -160,6 +166,10 @@ class Rows:
             for part in self.files
         )
         return replace(self, files=tuple(files))
+
+
+def picked(values: list[T], positions: Indices) -> list[T]:
+    return list(map(values.__getitem__, np.ascontiguousarray(positions).data))
 
 
 def _belonging_to(owners: Indices, rows: Indices) -> tuple[Indices, Indices]:

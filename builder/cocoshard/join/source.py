@@ -10,25 +10,30 @@ import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SourceOptions
+from cocoshard.base.packed import Indices, Integers, Texts
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Report
 from cocoshard.base.process import gc_paused
+from cocoshard.base.spilling import Spool, gathered, spilled, unload
 from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import Record, is_int_text
 from cocoshard.dataset.opening import Dataset
+from cocoshard.files.entries import Entry
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry
+from cocoshard.formats.coco.findings import NO_ID
+from cocoshard.formats.coco.json_text import Records
 from cocoshard.formats.coco.layout import AnnotationFile
-from cocoshard.formats.coco.survey import NO_ID
 from cocoshard.formats.registry import read_annotations
 from cocoshard.formats.rows.ready import RowListing
-from cocoshard.join.file_checks import check_annotation_ids, judge_geometry
+from cocoshard.join.file_checks import are_distinct, check_annotation_ids, judge_geometry
 from cocoshard.join.image_files import Images, find_images
-from cocoshard.join.rows import FileRows, Rows
+from cocoshard.join.rows import FileRows, Rows, picked
 from cocoshard.join.table_columns import TableColumns, join_metadata
 from cocoshard.join.unreadable_paths import report_unreadable
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 from cocoshard.schema.columns import ROW_COLUMNS, Kind, RowSchema, SourceFile
 from cocoshard.schema.labels import class_names, extend_labels
+
+_STEP = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +87,7 @@ def read_source(listing: Listing) -> Source:
     for file in annotation_files:
         check_annotation_ids(file, report)
     kept = _kept_items(images, metadata, listing.options.only_listed, report)
-    if not kept:
+    if not len(kept):
         raise no_rows_error(listing.location, problems)
     return Source(
         listing.location,
@@ -109,17 +114,20 @@ def read_source(listing: Listing) -> Source:
 
 def _distinct_object_ids(files: Sequence[AnnotationFile], images: Images) -> Indices | None:
     """Two files may have one object, which is then on one image."""
-    all_ids, all_owners = [], []
-    for file in files:
-        document = file.document
-        chosen = (document.kinds == Kind.OBJECT) & (document.owners >= 0)
-        all_ids.append(document.id_codes[chosen])
-        all_owners.append(np.asarray(images.items[file.path])[document.owners[chosen]])
-    ids, owners = np.concatenate(all_ids), np.concatenate(all_owners)
-    order = np.argsort(ids)
-    ids, owners = ids[order], owners[order]
-    is_shared = (ids[1:] == ids[:-1]) & (owners[1:] != owners[:-1])
-    return None if is_shared.any() or NO_ID in ids[:1] else ids
+    chosen = {f: (f.document.kinds == Kind.OBJECT) & (f.document.owners >= 0) for f in files}
+
+    def all_ids() -> Indices:
+        unload()
+        parts = [file.document.id_codes[own] for file, own in chosen.items()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    if not are_distinct(ids := all_ids()):
+        owners = np.concatenate(
+            [images.items[file.path][file.document.owners[own]] for file, own in chosen.items()]
+        )[np.argsort(all_ids())]
+        if ((ids[1:] == ids[:-1]) & (owners[1:] != owners[:-1])).any():
+            return None
+    return None if NO_ID in ids[:1] else spilled(ids)
 
 
 def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
@@ -142,10 +150,10 @@ def _source_files(
         document = file.document
         roles[file.split, file.task] += 1
         number = roles[file.split, file.task]
-        kinds = {Kind(kind) for kind in np.flatnonzero(np.bincount(document.kinds)).tolist()}
+        kinds = {Kind(kind) for kind in np.flatnonzero(document.kind_counts).tolist()}
         usual_for = frozenset(kind for kind in kinds if (file.split, kind) not in led)
         led.update((file.split, kind) for kind in kinds)
-        names = class_names(file.path, document.tables, document.category_uses, report, note)
+        names = class_names(file.path, document.tables, document.facts.category_uses, report, note)
         # The two columns of category ids need not have one type.
         by_value: dict[Any, str] = dict(names)
         by_value.update((int(k), v) for k, v in names.items() if k and is_int_text(k))
@@ -163,15 +171,14 @@ def _source_files(
 
 def _kept_items(
     images: Images, metadata: TableColumns, only_listed: bool, report: Report
-) -> list[int]:
+) -> Indices:
     """Those with an image file."""
-    kept = [item for item, entry in enumerate(images.image_files) if entry]
-    for item in (item for item in kept if not metadata.has_row[item]):
+    for item in map(int, np.flatnonzero(images.has_file & ~metadata.has_row)):
         code = Code.UNLISTED_IMAGE if only_listed else Code.METADATA_MISSING_ROW
         outcome = "is left out" if only_listed else "has nulls"
         about = f"image {images.ids[item]} ({shown(images.names[item])})"
         report(images.problem(item, code, f"{about} has no row in the table, and {outcome}"))
-    return kept
+    return np.flatnonzero(images.has_file)
 
 
 def _rows(
@@ -180,55 +187,77 @@ def _rows(
     files: Sequence[SourceFile],
     images: Images,
     metadata: TableColumns,
-    kept: list[int],
+    kept: Indices,
 ) -> Rows:
-    ids = list(map(int, images.ids)) if schema.image_id == pa.int64() else images.ids
-    rank = {
-        file: min(n for n, f in enumerate(annotation_files) if f.split == file.split)
-        for file in annotation_files
-    }
-    kept.sort(key=ids.__getitem__)
-    kept.sort(key=lambda item: rank[images.files[item]])
+    ids: Integers | Texts = Integers(images.codes) if schema.image_id == pa.int64() else images.ids
+    ranks = {split: n for n, split in enumerate(dict.fromkeys(f.split for f in annotation_files))}
+    kept = kept[
+        np.lexsort((ids.ranks()[kept], indices(map(ranks.__getitem__, images.splits))[kept]))
+    ]
     # One past the end stays -1, for annotations whose owner is -1.
     row_of = np.full(len(ids) + 1, -1)
     row_of[kept] = np.arange(len(kept))
     parts, annotation_bytes = [], np.zeros(len(kept), np.int64)
     for source, file in zip(annotation_files, files, strict=True):
         part = _file_rows(source, file, np.append(row_of[images.items[file.path]], -1))
-        sizes = np.bincount(part.annotation_rows, part.annotations.lengths, len(kept))
-        annotation_bytes += (sizes * source.document.density).astype(np.int64)
+        _add_sizes(
+            annotation_bytes, part.annotation_rows, part.annotations, source.document.density
+        )
         if source.document.image_folder is not None:  # These records hold whole label files.
-            sizes = np.bincount(part.image_rows, part.images.lengths, len(kept))
-            annotation_bytes += sizes.astype(np.int64)
+            _add_sizes(annotation_bytes, part.image_rows, part.images, 1)
         parts.append(part)
-    positions = pa.array(indices(kept))
     return Rows(
-        [ids[item] for item in kept],
-        [as_unicode(images.names[item]) for item in kept],
-        [images.splits[item] for item in kept],
-        [image_file for item in kept if (image_file := images.image_files[item])],
-        [images.masks[item] for item in kept],
+        ids.take(kept),
+        images.names.take(kept).as_unicode(),
+        picked(images.splits, kept),
+        images.entries.take(kept),
+        picked(images.masks, kept),
         annotation_bytes,
-        {name: column.take(positions) for name, column in metadata.columns.items()},
-        [metadata.keys[item] for item in kept],
-        [metadata.has_row[item] for item in kept],
+        {name: column.take(kept) for name, column in metadata.columns.items()},
+        picked(metadata.keys, kept),
+        metadata.has_row[kept],
         tuple(parts),
-        cell_files={name: [own[item] for item in kept] for name, own in metadata.files.items()},
+        cell_files={name: picked(own, kept) for name, own in metadata.files.items()},
     )
+
+
+def _add_sizes(sizes: Indices, rows: Indices, records: Records, density: float) -> None:
+    """`rows` are sorted."""
+    if len(rows):
+        starts = np.flatnonzero(np.append(True, rows[1:] != rows[:-1]))
+        own = rows[starts]
+        unload()
+        sizes[own] += (np.add.reduceat(records.lengths, starts) * density).astype(np.int64)
+        unload()
 
 
 def _file_rows(source: AnnotationFile, file: SourceFile, rows: Indices) -> FileRows:
-    def by_row(owners: Indices) -> Indices:
-        return np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
-
     document = source.document
-    image_rows, annotation_rows = rows[:-1], rows[document.owners]
-    images, annotations = by_row(image_rows), by_row(annotation_rows)
+    images, image_rows = _by_row(rows[:-1].copy())
+    annotations, annotation_rows = _by_row(rows[document.owners])
     return FileRows(
         file,
         document.images.take(images),
-        image_rows[images],
+        image_rows,
         document.annotations.take(annotations),
-        annotation_rows[annotations],
-        document.kinds[annotations],
+        annotation_rows,
+        gathered(document.kinds, annotations),
     )
+
+
+def _by_row(rows: Indices) -> tuple[Indices, Indices]:
+    """The positions of the records that have a row, by row, and their rows. Overwrites `rows`.
+
+    Sorting both as one number needs no second array, and is ten times as fast as `argsort`.
+    """
+    unload()
+    rows <<= 32
+    for start in range(0, len(rows), _STEP):
+        part = rows[start : start + _STEP]
+        part += np.arange(start, start + len(part))
+    rows.sort()
+    positions, owners = Spool(np.int64), Spool(np.int64)
+    for start in range(int(rows.searchsorted(0)), len(rows), _STEP):
+        positions.add(rows[start : start + _STEP] & 0xFFFF_FFFF)
+        owners.add(rows[start : start + _STEP] >> 32)
+    return positions.finish(), owners.finish()

@@ -3,13 +3,14 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
 from cocoshard.base.split_names import STANDARD, folder_split, split_name, split_order
 from cocoshard.base.text import counted, flag, listed, shown
@@ -19,9 +20,10 @@ from cocoshard.dataset.manifest import StoredSplitOptions
 from cocoshard.dataset.row_index import IndexedRows
 from cocoshard.join.balance import assign_groups
 from cocoshard.join.copies import content_hashes, linked_keys
+from cocoshard.join.rows import picked
 from cocoshard.join.source import Source
 from cocoshard.metadata.keys import roboflow_original
-from cocoshard.schema.arrays import Indices, indices, to_values
+from cocoshard.schema.arrays import indices, to_values
 from cocoshard.schema.fields import parse_record
 
 _MOST_SPLITS = 100
@@ -50,16 +52,16 @@ def assign_splits(
         splits = _by_column(source, splits, options.column, report)
     elif options.ratios:
         splits, groups = _by_ratios(source, splits, options, settled, report, note)
-    members = defaultdict(list)
-    for row, split in enumerate(splits):
-        members[split].append(row)
-    ids = source.rows.ids
-    for split, rows in members.items() if options else ():
-        rows.sort(key=ids.__getitem__)
-        for row in (b for a, b in pairwise(rows) if ids[a] == ids[b]):
+    numbers = {split: number for number, split in enumerate(dict.fromkeys(splits))}
+    own = indices(map(numbers.__getitem__, splits))
+    ranks = source.rows.ids.ranks() if options else None
+    order = np.argsort(own, kind="stable") if ranks is None else np.lexsort((ranks, own))
+    members = dict(zip(numbers, np.split(order, np.bincount(own).cumsum()[:-1]), strict=True))
+    for split, rows in members.items():
+        for row in rows[1:][np.diff(ranks[rows]) == 0].tolist() if ranks is not None else ():
             fault = f"shares its id with an image from another file, in the new {split} split"
             report(_problem(source, row, Code.REPEATED_IMAGE_ID, fault))
-    return {s: indices(members[s]) for s in sorted(members, key=split_order)}, groups
+    return {s: members[s] for s in sorted(members, key=split_order)}, groups
 
 
 def missing_classes(
@@ -81,19 +83,19 @@ def _by_folder(source: Source, note: Note) -> list[str]:
     if source.names_splits:
         _mention_exports(source, note)
         return splits
-    folders = [entry.path.rpartition("/")[0] for entry in source.rows.image_files]
-    meanings = {folder: folder_split(folder.split("/")) for folder in dict.fromkeys(folders)}
-    named = sorted(set(filter(None, meanings.values())), key=split_order)
+    folders, numbers = source.rows.image_files.paths.split_paths()[0].distinct()
+    meanings = [folder_split(folder[:-1].split("/")) for folder in folders]
+    named = sorted(set(filter(None, meanings)), key=split_order)
     if len(named) < 2:
         return splits
-    rest = ", and the others are in train" * (None in meanings.values())
+    rest = ", and the others are in train" * (None in meanings)
     note(
         f"{source.files[0].path} names no split, and its images lie in folders for "
         f"{listed(named)}, so "
         f"those are the splits{rest}. {flag('--annotations', f'train={source.files[0].path}')} "
         "keeps them together."
     )
-    return [meanings[folder] or "train" for folder in folders]
+    return picked([meaning or "train" for meaning in meanings], numbers)
 
 
 def _mention_exports(source: Source, note: Note) -> None:
@@ -227,8 +229,8 @@ def _settled_places(
         for name, content, split in zip(old.file_name, old.image_hash, old.split, strict=True):
             by_content[content][name] = split
             by_name.setdefault(name, split)
-    for row in rows:
-        name, group, copies = source.rows.names[row], groups[row], by_content.get(hashes[row], {})
+    for row, name in zip(rows, source.rows.names.take(indices(rows)), strict=True):
+        group, copies = groups[row], by_content.get(hashes[row], {})
         known = copies.get(name) or next(iter(copies.values()), None)
         if group.startswith("group:"):
             yield (
@@ -241,7 +243,7 @@ def _settled_places(
 
 
 def _units(
-    names: list[str],
+    names: Sequence[str],
     groups: list[str | None],
     hashes: list[bytes | None],
     divided: list[int],

@@ -5,19 +5,22 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
+from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Note, Report
-from cocoshard.base.text import as_unicode, listed, shown
+from cocoshard.base.spilling import unload
+from cocoshard.base.text import listed, shown
+from cocoshard.files.entries import Entry
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.layout import AnnotationFile
 from cocoshard.formats.rows.cells import leaf_types
 from cocoshard.formats.rows.ready import RowListing
 from cocoshard.join.image_files import Images
-from cocoshard.metadata.keys import match_rows
+from cocoshard.metadata.row_matching import match_rows
 from cocoshard.metadata.table import TABLE_SUFFIXES, NoKeyColumnError, Table, read_table
 from cocoshard.schema.arrays import IMAGE
 from cocoshard.schema.fields import extra_field
@@ -32,6 +35,7 @@ _OWN_KEYS = ("file_name", "image_id")
 class TableColumns:
     """The tables' columns, with an item for each image."""
 
+    has_row: Mask
     # The splits that each table is for, by its path.
     splits: dict[str, set[str]] = field(default_factory=dict)
     key: str | None = None
@@ -39,7 +43,6 @@ class TableColumns:
     # The key has none if the row's own column shows it.
     names: dict[str, str | None] = field(default_factory=dict)
     columns: dict[str, pa.Array] = field(default_factory=dict)
-    has_row: list[bool] = field(default_factory=list)
     # A row's key as written, where neither a column nor the row's own values show it.
     keys: list[str | None] = field(default_factory=list)
     # Of columns that carry their feature.
@@ -96,8 +99,8 @@ def _join_tables(
 ) -> TableColumns:
     count, options = len(images.ids), listing.options
     tables = []
-    keys: list[str] = []
-    rows: list[int | None] = [None] * count
+    # Each image's row among those of all the tables, or -1.
+    rows, joined = np.full(count, -1), 0
     found = _find_tables(listing, files, images, note)
     for path, splits in list(found.items()):
         entry = listing.tree.files[path]
@@ -111,19 +114,20 @@ def _join_tables(
             note(f"Not joined: {error}")
             del found[path]
             continue
-        items = [item for item, split in enumerate(images.splits) if split in splits]
+        items = np.flatnonzero(np.fromiter(map(splits.__contains__, images.splits), np.bool_))
         chosen = match_rows(table, images, items, report, note)
         # Rows that join nothing, such as one of units, do not decide a column's type.
-        joined = {row: len(keys) + n for n, row in enumerate(sorted(set(chosen.values())))}
-        for item, row in chosen.items():
-            rows[item] = joined[row]
-        tables.append(table.take(list(joined)))
-        keys += tables[-1].keys
+        is_used, has_row = np.zeros(len(table.keys), np.bool_), chosen >= 0
+        is_used[chosen[has_row]] = True
+        rows[has_row] = joined + (np.cumsum(is_used) - 1)[chosen[has_row]]
+        tables.append(table.take(np.flatnonzero(is_used)))
+        joined += len(tables[-1].keys)
+        unload()
     if not tables:
-        return TableColumns(has_row=[True] * count, keys=[None] * count)
+        return TableColumns(np.ones(count, np.bool_), keys=[None] * count)
     key = tables[0].key
-    metadata = TableColumns(found, key, has_row=[row is not None for row in rows])
-    positions = pa.array(rows, pa.int64())
+    metadata, keys = TableColumns(rows >= 0, found, key), Texts.joined(t.keys for t in tables)
+    positions = pa.array(rows, mask=rows < 0)
     headers = list(dict.fromkeys(key if c == t.key else c for t in tables for c in t.columns))
     for header in headers:
         if header == key and key in _OWN_KEYS:
@@ -131,11 +135,12 @@ def _join_tables(
             continue
         name = metadata.names[header] = _free_name(header, taken, [*headers, *metadata.columns])
         column = (
-            pa.array(list(map(as_unicode, keys)), pa.string())
+            keys.as_unicode().array.cast(pa.string())
             if header == key
             else _column(tables, header, header in listing.text_columns, note)
         )
         metadata.columns[name] = column.take(positions)
+        unload()
     metadata.keys = _unshown_keys(metadata, images, rows, keys)
     return metadata
 
@@ -151,7 +156,7 @@ def _find_tables(
             )
         return {listing.metadata: {file.split for file in files}}
     tables: dict[str, set[str]] = {}
-    named = (path for path in listing.tree.files if path[-16:].lower().endswith(TABLE_NAMES))
+    named = listing.tree.files.ending(*TABLE_NAMES)
     found = (path for path in named if posixpath.basename(path).lower() in TABLE_NAMES)
     for path in sorted(found, key=lambda path: (_is_workbook(path), path)):
         folder = as_prefix(posixpath.dirname(path))
@@ -186,12 +191,8 @@ def _is_workbook(path: str) -> bool:
 
 def _mention_other_tables(listing: Listing, joined: Collection[str], note: Note) -> None:
     """Not a problem, since such a file may have nothing to do with the images."""
-    endings, exports = (".csv", ".CSV", ".tsv", ".xlsx", ".xls", ".ods"), listing.tree.exports
-    others = (
-        []
-        if joined
-        else [p for p in listing.tree.files if p.endswith(endings) and not p.startswith(exports)]
-    )
+    found = [] if joined else listing.tree.files.ending(".csv", ".tsv", ".xlsx", ".xls", ".ods")
+    others = [path for path in found if not path.startswith(listing.tree.exports)]
     if others:
         names = listed(map(shown, sorted(others)), 3)
         note(f"Not joined: {names}. To add a table's columns, name it with --metadata.")
@@ -235,15 +236,16 @@ def _is_held(kept: Any, value: Any) -> bool:
 
 
 def _unshown_keys(
-    metadata: TableColumns, images: Images, rows: list[int | None], keys: list[str]
+    metadata: TableColumns, images: Images, rows: Indices, keys: Texts
 ) -> list[str | None]:
-    if metadata.key not in _OWN_KEYS:
-        return [None] * len(rows)
-    own = images.names if metadata.key == "file_name" else images.ids
-    filled = [column.is_valid().to_pylist() for column in metadata.columns.values()]
-    return [
-        None
-        if row is None or (keys[row] == own[item] and any(f[item] for f in filled))
-        else keys[row]
-        for item, row in enumerate(rows)
-    ]
+    unshown: list[str | None] = [None] * len(rows)
+    if metadata.key in _OWN_KEYS:
+        items = np.flatnonzero(metadata.has_row)
+        own = (images.names if metadata.key == "file_name" else images.ids).take(items)
+        is_filled = np.zeros(len(rows), np.bool_)
+        for column in metadata.columns.values():
+            is_filled |= column.is_valid().to_numpy(zero_copy_only=False)
+        items = items[~(keys.take(rows[items]).equal(own) & is_filled[items])]
+        for item, key in zip(map(int, items), keys.take(rows[items]), strict=True):
+            unshown[item] = key
+    return unshown

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from cocoshard.base.packed import Texts
 from cocoshard.base.values import EXACT_FLOAT, is_int_text
 from cocoshard.metadata.delimited import unguard_formula
 
@@ -27,6 +28,8 @@ _GROUPED = {
 _EITHER = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _FRACTION = re.compile(r"-?[0-9]*([.,])[0-9]+")
 _LIKE_A_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:[., '’\xa0\u202f][0-9]{3})*(?:[.,][0-9]+)?")
+# Of bytes: what may be a number with a mark in it.
+_MARKED = "^[^A-Za-z]*[.,][^A-Za-z]*$"
 # Text on purpose, such as 007, +254 and 12E3.
 _CODE = re.compile(r"[-+]?[0-9][0-9eE.]*")
 
@@ -44,10 +47,10 @@ class Convention(NamedTuple):
         return self.delimiter == ";"
 
     @classmethod
-    def of(cls, columns: Iterable[Sequence[str]], delimiter: str) -> "Convention":
-        cells = {
-            cell.strip() for column in columns for cell in set(column) if "," in cell or "." in cell
-        }
+    def of(cls, columns: Iterable[Texts], delimiter: str) -> "Convention":
+        cells = set[str]()
+        for column in columns:
+            cells.update(map(str.strip, column.matching(_MARKED).distinct()[0]))
         marks = _grouping_marks(cells, delimiter == ";")
         has_commas = "," in _fraction_marks(cells) | marks
         return cls(marks.pop() if len(marks) == 1 else None, delimiter, has_commas)

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from cocoshard.base.errors import SourceError
+from cocoshard.base.packed import Indices, Texts, TextSpool, lots
 from cocoshard.base.text import shown
 
 _DELIMITERS = ",;\t|"
@@ -21,9 +24,9 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 @dataclass(frozen=True)
 class DelimitedText:
     header: list[str]
-    rows: list[list[str]]
+    columns: list[Texts]
     # The line of the file on which each row ends.
-    lines: list[int]
+    lines: Indices
     delimiter: str
 
 
@@ -65,7 +68,21 @@ def read_delimited(text: str, name: str, is_key: Callable[[str], bool]) -> Delim
     if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):  # `a, b, c`
         rows = itertools.islice(_rows(text, delimiter, True, name), position, None)
         _, header = next(rows, (0, []))
-    width, kept, lines = len(header), [], []
+    columns, lines = [TextSpool() for _ in header], [np.zeros(0, np.int64)]
+    for lot in lots(_filled(rows, header, delimiter, name)):
+        own_lines, own_rows = zip(*lot, strict=True)
+        lines.append(np.array(own_lines, np.int64))
+        for column, cells in zip(columns, zip(*own_rows, strict=True), strict=True):
+            column.add(cells)
+    names = [unguard_formula(cell.strip()) for cell in header]
+    return DelimitedText(names, [c.finish() for c in columns], np.concatenate(lines), delimiter)
+
+
+def _filled(
+    rows: Iterator[tuple[int, list[str]]], header: list[str], delimiter: str, name: str
+) -> Iterator[tuple[int, list[str]]]:
+    """As wide as the header, and neither blank nor the header again."""
+    width = len(header)
     for line, row in rows:
         if len(row) != width:
             if "".join(row[width:]).strip():
@@ -76,9 +93,7 @@ def read_delimited(text: str, name: str, is_key: Callable[[str], bool]) -> Delim
                 )
             row = row[:width] + [""] * (width - len(row))
         if row != header and "".join(row).strip():
-            kept.append(row)
-            lines.append(line)
-    return DelimitedText([unguard_formula(cell.strip()) for cell in header], kept, lines, delimiter)
+            yield line, row
 
 
 def _rows(text: str, delimiter: str, spaced: bool, name: str) -> Iterator[tuple[int, list[str]]]:
@@ -86,7 +101,11 @@ def _rows(text: str, delimiter: str, spaced: bool, name: str) -> Iterator[tuple[
 
     def source_lines() -> Iterator[str]:
         nonlocal ended
-        yield from io.StringIO(text, newline="")
+        start = 0
+        while start < len(text):  # In pieces, since `StringIO` takes four bytes a character.
+            end = text.find("\n", start + (1 << 20)) + 1 or len(text)
+            yield from io.StringIO(text[start:end], newline="")
+            start = end
         ended = True
 
     reader = csv.reader(source_lines(), delimiter=delimiter, skipinitialspace=spaced)

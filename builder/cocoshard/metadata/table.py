@@ -1,26 +1,30 @@
 """Reading the per-image metadata table: CSV, TSV, a workbook, JSON Lines or Parquet."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
+from cocoshard.base.packed import Indices, Texts
 from cocoshard.base.problems import Note
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import dumps, id_text, loads
-from cocoshard.files.tree import Entry
+from cocoshard.files.entries import Entry
 from cocoshard.metadata.cells import Convention, text_cells, typed_cells
 from cocoshard.metadata.delimited import decode_text, read_delimited, unguard_formula
 from cocoshard.metadata.workbook import WORKBOOK_STARTS, sheet_as_csv
+from cocoshard.schema.arrays import indices
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
+T = TypeVar("T")
 _KEYS = ("filename", "imageid")
 
 
@@ -33,11 +37,11 @@ class Table:
     name: str
     key: str
     # Each row's key as trimmed text, empty if it has none.
-    keys: list[str]
+    keys: Texts
     # Each row's line, or its number in a Parquet file.
-    lines: list[int]
+    lines: Indices
     # JSON values; the cells of a CSV stay text until `typed` is asked for them.
-    columns: dict[str, list[Any]]
+    columns: Mapping[str, Sequence[Any]]
     # Of a table whose cells are text.
     convention: Convention | None = None
 
@@ -54,20 +58,24 @@ class Table:
     def typed(self, column: str, note: Note) -> list[Any]:
         cells = self.columns[column]
         if not self.convention:
-            return cells
+            return list(cells)
         values, doubt = typed_cells(cells, self.convention)
         if doubt:
             cell, why = doubt
             note(
-                f"{self.name}, line {self.lines[cells.index(cell)]}: {shown(cell)} under "
+                f"{self.name}, line {self.lines[list(cells).index(cell)]}: {shown(cell)} under "
                 f"{shown(column)} {why}."
             )
         return values
 
-    def take(self, rows: Sequence[int]) -> "Table":
-        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
-        keys, lines = [self.keys[row] for row in rows], [self.lines[row] for row in rows]
-        return replace(self, keys=keys, lines=lines, columns=columns)
+    def take(self, rows: Indices) -> "Table":
+        if len(rows) == len(self.keys) and (np.diff(rows) > 0).all():
+            return self
+        columns = {
+            name: cells.take(rows) if isinstance(cells, Texts) else [cells[row] for row in rows]
+            for name, cells in self.columns.items()
+        }
+        return replace(self, keys=self.keys.take(rows), lines=self.lines[rows], columns=columns)
 
 
 def read_table(
@@ -84,6 +92,7 @@ def read_table(
         return column == key or _plain(column) in (_KEYS if key is None else [_plain(key) or None])
 
     convention, is_guessed = None, False
+    columns: Mapping[str, Sequence[Any]]
     if data.startswith(b"PAR1"):
         columns, lines = _read_parquet(data, name)
     elif name.lower().endswith((".jsonl", ".ndjson")):
@@ -95,12 +104,10 @@ def read_table(
         else:
             text, is_guessed = decode_text(data, name, encoding)
         found = read_delimited(text, name, is_key)
-        cells = [[row[position] for row in found.rows] for position in range(len(found.header))]
-        named = [
-            (h, c) for h, c in zip(found.header, cells, strict=True) if h or "".join(c).strip()
-        ]
-        columns, lines = _uniquely_named(named), found.lines
-        convention = Convention.of(columns.values(), found.delimiter)
+        pairs = zip(found.header, found.columns, strict=True)
+        cells = _uniquely_named((h, c) for h, c in pairs if h or any(map(str.strip, c)))
+        columns, lines = cells, found.lines
+        convention = Convention.of(cells.values(), found.delimiter)
     if is_guessed:
         texts = map(str, chain(*columns.values(), columns, text.splitlines()))
         note(
@@ -110,9 +117,11 @@ def read_table(
         )
     key = _key_column(columns, name, key, is_key, key_remedy)
     if convention:
-        keys = [unguard_formula(cell.strip()) for cell in columns[key]]
+        keys = Texts.of(map(str.strip, columns[key]))
+        if keys.starting_with("'").any():
+            keys = Texts.of(map(unguard_formula, keys))
     else:
-        keys = ["" if value is None else id_text(value).strip() for value in columns[key]]
+        keys = Texts.of("" if value is None else id_text(value).strip() for value in columns[key])
     return Table(name, key, keys, lines, columns, convention)
 
 
@@ -138,8 +147,8 @@ def _key_column(
     )
 
 
-def _uniquely_named(columns: Iterable[tuple[str, list[Any]]]) -> dict[str, list[Any]]:
-    named: dict[str, list[Any]] = {}
+def _uniquely_named(columns: Iterable[tuple[str, T]]) -> dict[str, T]:
+    named: dict[str, T] = {}
     for position, (header, values) in enumerate(columns, 1):
         name = as_unicode(header).replace("\0", "") or f"column_{position}"
         while name in named:
@@ -148,7 +157,7 @@ def _uniquely_named(columns: Iterable[tuple[str, list[Any]]]) -> dict[str, list[
     return named
 
 
-def _read_json_lines(text: str, name: str) -> tuple[dict[str, list[Any]], list[int]]:
+def _read_json_lines(text: str, name: str) -> tuple[dict[str, list[Any]], Indices]:
     rows, lines = [], []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
@@ -174,7 +183,7 @@ def _read_json_lines(text: str, name: str) -> tuple[dict[str, list[Any]], list[i
             f"{name} has {len(keys):,} distinct keys, past the limit of "
             f"{limits.TABLE_COLUMNS:,}. Nest the rare ones under one key."
         )
-    return _uniquely_named((key, [row.get(key) for row in rows]) for key in keys), lines
+    return _uniquely_named((key, [row.get(key) for row in rows]) for key in keys), indices(lines)
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -185,7 +194,7 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _read_parquet(data: bytes, name: str) -> tuple[dict[str, list[Any]], list[int]]:
+def _read_parquet(data: bytes, name: str) -> tuple[dict[str, list[Any]], Indices]:
     import pyarrow.parquet as pq
 
     try:
@@ -198,7 +207,7 @@ def _read_parquet(data: bytes, name: str) -> tuple[dict[str, list[Any]], list[in
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise SourceError(f"{name} is not readable Parquet ({error}). Write it again.") from None
     named = zip(table.column_names, columns, strict=True)
-    return _uniquely_named(named), list(range(1, table.num_rows + 1))
+    return _uniquely_named(named), np.arange(1, table.num_rows + 1)
 
 
 def _python_values(column: pa.ChunkedArray) -> list[Any]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, MissingFileError, NothingLeftError, UsageError
@@ -16,8 +17,8 @@ from cocoshard.dataset.manifest import AddedSource, Manifest, converted
 from cocoshard.dataset.opening import StoredProblem
 from cocoshard.dataset.row_index import Indexing
 from cocoshard.dataset.sources import SourceView, in_folder, merged_origin, own_tables
+from cocoshard.files.entries import Entry, require_unchanged
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import require_unchanged
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import has_column
@@ -172,8 +173,10 @@ class Addition:
                 file = next(p for p in paths if p.startswith(f"{name}/")).partition("/")[2]
                 self._report(name)(Problem(Code.CONFLICTING_CATEGORY, file, label, message))
         names_splits = by_column or source.names_splits or len(prepared.splits) > 1
-        kept = {entry.path for entry in source.rows.image_files}
-        dropped = [e for e in all_files if e.path not in kept] if listing.options.curation else []
+        dropped: list[Entry] = []
+        if listing.options.curation:
+            is_kept = source.rows.image_files.paths.lookup.find(all_files.paths) >= 0
+            dropped += all_files.take(np.flatnonzero(~is_kept))
         return Arrival(name, prepared, self._to_split, names_splits, dropped)
 
     def _require_room(self, arrivals: Sequence[Arrival]) -> None:

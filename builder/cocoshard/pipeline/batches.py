@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import Advance, ignore
@@ -17,7 +18,7 @@ from cocoshard.join.rows import FileRows, Rows
 from cocoshard.pipeline.carrying import carried, read_rows
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.schema import captions, objects, panoptic
-from cocoshard.schema.arrays import Indices, image_array, indices
+from cocoshard.schema.arrays import image_array, indices
 from cocoshard.schema.columns import Kind, RowSchema, SourceFile
 from cocoshard.schema.extra import note_places
 from cocoshard.schema.fields import RecordReader, parse_record
@@ -106,10 +107,10 @@ def _to_batch(
     images = _row_images(rows, image_files, conversion, report)
     parts = _annotation_parts(rows, schema)
     labels = {name: index for index, name in enumerate(conversion.class_names)}
-    paths = [as_unicode(entry.path) for entry in rows.image_files]
+    paths = list(rows.image_files.paths.as_unicode())
     columns = {
-        "image_id": pa.array(rows.ids, schema.image_id),
-        "file_name": pa.array(rows.names, pa.string()),
+        "image_id": pa.array(list(rows.ids), schema.image_id),
+        "file_name": rows.names.array.cast(pa.string()),
         "image": image_array([image.data for image in images], paths),
         "width": pa.array([image.width for image in images], pa.int32()),
         "height": pa.array([image.height for image in images], pa.int32()),

@@ -27,8 +27,8 @@ from cocoshard.dataset.manifest import (
 from cocoshard.dataset.opening import Dataset, StoredProblem
 from cocoshard.dataset.row_index import decode_index
 from cocoshard.files.cache import is_known_as_same, remember_as_same
+from cocoshard.files.entries import require_unchanged
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import require_unchanged
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import no_rows_error
 from cocoshard.join.splits import missing_classes

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import ignore_problem
 from cocoshard.base.progress import Advance
 from cocoshard.base.values import Record
@@ -12,7 +13,7 @@ from cocoshard.curation.steps import curate
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.join.rows import DatasetRows
 from cocoshard.pipeline.conversion import Conversion
-from cocoshard.schema.arrays import IMAGE, Indices, rows_of
+from cocoshard.schema.arrays import IMAGE, rows_of
 from cocoshard.schema.extra import RowExtra, home_split
 from cocoshard.schema.merged import Claim, batch_of, claims_of, covered_by, merged_name, to_own
 from cocoshard.schema.object_lists import with_columns

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from cocoshard.base.curation import Curation
 from cocoshard.base.errors import NothingLeftError
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, ignore_problem
 from cocoshard.base.progress import progress
 from cocoshard.base.text import counted, listed, shown
@@ -27,7 +28,6 @@ from cocoshard.dataset.features import features_of
 from cocoshard.join.source import Source
 from cocoshard.pipeline.batches import uncurated_batches
 from cocoshard.pipeline.conversion import Conversion
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.columns import BY_RECORD
 from cocoshard.schema.labels import (
     declared_categories,

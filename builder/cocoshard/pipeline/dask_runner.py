@@ -13,7 +13,7 @@ from cocoshard.base.errors import CocoshardError, StorageError, UsageError
 from cocoshard.base.progress import Advance
 from cocoshard.base.version import VERSION
 from cocoshard.dataset import paths
-from cocoshard.files.tree import Entry
+from cocoshard.files.entries import Entry
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult, write_shard
 from cocoshard.storage.store import Store
 

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from cocoshard.base.values import digest, dumps
+from cocoshard.base.values import digest, dump_bytes, dumps
 from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import features_of
 from cocoshard.join.rows import Rows
@@ -32,8 +33,10 @@ def shard_key(rows: Rows, conversion: Conversion) -> str:
     for name, column in rows.metadata.items():
         values.add(name, column)
     hasher = xxhash.xxh3_128(values.hexdigest().encode())
-    stamps = [entry[:3] for entry in (*rows.image_files, *rows.masks) if entry]
-    hasher.update(dumps([rows.source_splits, rows.metadata_keys, stamps]).encode())
+    hasher.update(rows.image_files.keys.tobytes())
+    masks = [mask.key() for mask in filter(None, rows.masks)]
+    hasher.update(msgspec.json.encode([rows.source_splits, masks]))
+    hasher.update(dump_bytes(rows.metadata_keys))
     for part in rows.files:
         file = part.file
         about = [file.path, file.role, sorted(file.usual_for), list(file.class_names.items())]

@@ -17,8 +17,8 @@ from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.dataset.manifest import Manifest, Origin
 from cocoshard.dataset.selection import Selection
+from cocoshard.files.entries import are_local
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import are_local
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source
 from cocoshard.pipeline.batches import to_batches
@@ -120,7 +120,7 @@ class LiveSource:
         return self._planned or self.refresh()
 
     def is_local(self) -> bool:
-        return are_local(self.prepared.source.rows.source_files())
+        return are_local(self.prepared.source.rows.source_files)
 
     def rows_per_batch(self) -> int:
         """The parent's writer counts rows and not bytes."""

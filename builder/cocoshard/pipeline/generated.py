@@ -30,7 +30,7 @@ from cocoshard.dataset.features import (
 from cocoshard.dataset.manifest import Manifest, Origin, Subclass
 from cocoshard.dataset.row_hashes import of_values
 from cocoshard.dataset.row_index import FileKeys
-from cocoshard.files.tree import Entry
+from cocoshard.files.entries import Entry
 from cocoshard.interop.feature_tree import (
     MALFORMED,
     Feature,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.split_names import split_order
 from cocoshard.base.values import Record, digest
 from cocoshard.base.version import VERSION
@@ -26,7 +27,7 @@ from cocoshard.pipeline.planning import (
 )
 from cocoshard.pipeline.shard_task import JoinedRows, ShardPlan
 from cocoshard.pipeline.updating import Update
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 
 
 @dataclass(eq=False)

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.row_index import FileKeys
 from cocoshard.dataset.stored_rows import StoredRows
-from cocoshard.files.tree import Entry
+from cocoshard.files.entries import Entry
 from cocoshard.pipeline.shard_task import JoinedRows
-from cocoshard.schema.arrays import Indices, indices, rows_of, to_values
+from cocoshard.schema.arrays import indices, rows_of, to_values
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.merged import (
     Claim,

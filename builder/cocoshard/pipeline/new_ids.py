@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.packed import Indices
 from cocoshard.base.values import is_int_text
 from cocoshard.dataset.manifest import NextIds, Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.pipeline.placing import Arrival, Place
-from cocoshard.schema.arrays import Indices, indices
+from cocoshard.schema.arrays import indices
 
 # New ids start where this many are free. Ids that are hashes, and COCO's crowds, lie far above.
 _ROOM = 2**32

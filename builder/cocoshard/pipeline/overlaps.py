@@ -39,9 +39,9 @@ def require_outside(listing: Listing, store: Store, source: Source) -> None:
     )
     if listing.root_url and output.startswith(root):
         inside = output[len(root) :]
-        for entry in chain(source.inputs, source.rows.image_files):
-            if entry.path.startswith(inside):
-                raise _in_the_source(store, f"the source folder that holds {entry.path}")
+        for path in chain((e.path for e in source.inputs), source.rows.image_files.paths):
+            if path.startswith(inside):
+                raise _in_the_source(store, f"the source folder that holds {path}")
 
 
 def _in_the_source(store: Store, where: str) -> UsageError:

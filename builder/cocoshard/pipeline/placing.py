@@ -14,7 +14,7 @@ from cocoshard.base.options import SplitOptions
 from cocoshard.base.problems import Note, Report
 from cocoshard.base.text import counted, shown
 from cocoshard.dataset.row_index import IndexedRows
-from cocoshard.files.tree import Entry
+from cocoshard.files.entries import Entries, Entry
 from cocoshard.join.copies import content_hashes
 from cocoshard.join.splits import divide_new_rows, has_column
 from cocoshard.pipeline.prepare import Prepared
@@ -62,8 +62,8 @@ class Placer:
 
     def place(self, arrivals: Sequence[Arrival], report: Callable[[str], Report]) -> None:
         rows = [arrival.prepared.source.rows for arrival in arrivals]
-        files = [entry for own in rows for entry in own.image_files]
-        files += [entry for arrival in arrivals for entry in arrival.dropped]
+        dropped_files = Entries.of(entry for arrival in arrivals for entry in arrival.dropped)
+        files = Entries.joined([*(own.image_files for own in rows), dropped_files])
         stored_sizes = self._index["stored_size"].drop_null().to_pylist()
         hashes = content_hashes(files, IndexedRows.of(self._index), stored_sizes)
         self._find_old(hashes)

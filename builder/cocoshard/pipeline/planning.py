@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
+from cocoshard.base.packed import Indices
 from cocoshard.base.progress import Advance, progress
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset import paths
@@ -24,7 +25,6 @@ from cocoshard.join.rows import Rows
 from cocoshard.pipeline.digests import shard_key
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.pipeline.shard_task import JoinedRows, ShardPlan, ShardResult
-from cocoshard.schema.arrays import Indices
 
 Runner = Callable[
     [Sequence[ShardPlan], Advance], Generator[tuple[ShardPlan, ShardResult], None, None]
@@ -67,7 +67,7 @@ def plan_shards(
     for split, positions in prepared.splits.items():
         conversion = prepared.conversion(split)
         old = {shard.label: shard for shard in old_shards if shard.split == split}
-        ids = [rows.ids[position] for position in positions.tolist()]
+        ids = rows.ids.take(positions)
         cuts = _cut_as_before(prepared, split, max_shard_size)
         if not cuts:
             # The ids of several sources' rows are in no order.
@@ -76,9 +76,9 @@ def plan_shards(
             )
             cuts = cut_split(ids, weights[positions], list(old.values()) * are_sorted, limit)
         for label, start, end in cuts:
-            part = rows.take(positions[start:end])
-            key = shard_key(part, conversion)
-            plan = ShardPlan(split, label, ids[start], key, JoinedRows(part, conversion), *common)
+            own = JoinedRows(rows, conversion, positions[start:end])
+            key = shard_key(own.rows(), conversion)
+            plan = ShardPlan(split, label, ids[start], key, own, *common)
             plans.append(in_place_of(plan, old.get(label), transaction))
     return [illustrating(plans[0], prepared.source.tables), *plans[1:]]
 

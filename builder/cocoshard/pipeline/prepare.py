@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.curation import Curation
 from cocoshard.base.options import SplitOptions
+from cocoshard.base.packed import Indices, Texts
 from cocoshard.base.problems import Note, Problem, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode
@@ -21,13 +23,13 @@ from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import IndexedRows, Indexing, RowIndexer
 from cocoshard.files.listing import Listing
 from cocoshard.formats.sidecars.kept import source_format
+from cocoshard.join.rows import picked
 from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import Settled, assign_splits
 from cocoshard.pipeline.batches import to_batches
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.pipeline.curating import curate_source
 from cocoshard.pipeline.sources import read_any
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.extra import home_split
 from cocoshard.schema.labels import extend_labels
 
@@ -86,9 +88,8 @@ class Prepared:
         rows, files = self.source.rows, self.source.files
         inputs = []
         for split, positions in self.splits.items():
-            own = positions.tolist()
-            sources = set(map(rows.source_splits.__getitem__, own))
-            folders = Counter(_folder(rows.image_files[row].path, rows.names[row]) for row in own)
+            sources = set(picked(rows.source_splits, positions))
+            folders = _folders(rows.image_files.paths.take(positions), rows.names.take(positions))
             tables = [path for path, splits in self.source.table_splits.items() if splits & sources]
             paths = [file.path for file in files if file.split in sources]
             commonest = [folder for folder, _ in folders.most_common(_MOST_FOLDERS)]
@@ -174,7 +175,13 @@ def _settled(previous: Dataset | None, splitting: SplitOptions) -> Settled:
     return Settled(previous.groups(), IndexedRows.of(previous.row_index))
 
 
-def _folder(path: str, name: str) -> str:
-    """The folder that a name starts from, or else its file's."""
-    is_whole = path == name or path.endswith(f"/{name}")
-    return (path[: -len(name)] if is_whole else path[: path.rfind("/") + 1]) or "./"
+def _folders(paths: Texts, names: Texts) -> Counter[str]:
+    """The folder that each name starts from, or else its file's."""
+    lengths = (paths.lengths() - names.lengths()).clip(0)
+    heads, tails = paths.cut(lengths)
+    is_whole = tails.equal(names) & ((lengths == 0) | heads.ending_with("/"))
+    if not is_whole.all():
+        heads, _ = paths.cut(np.where(is_whole, lengths, paths.split_paths()[0].lengths()))
+    folders, numbers = heads.distinct()
+    counts = zip(folders, np.bincount(numbers).tolist(), strict=True)
+    return Counter({folder or "./": count for folder, count in counts})

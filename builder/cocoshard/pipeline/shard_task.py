@@ -4,13 +4,14 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Problem, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.values import Record, digest, dumps, loads
@@ -19,12 +20,11 @@ from cocoshard.dataset.features import schema_of
 from cocoshard.dataset.manifest import File, Format, Shard
 from cocoshard.dataset.row_index import FileKeys, Indexing, RowIndexer, encode_index, file_keys
 from cocoshard.dataset.shard_writer import batch_writer, measure
-from cocoshard.files.tree import Entry, are_local
+from cocoshard.files.entries import Entry, are_local
 from cocoshard.join.rows import Rows
 from cocoshard.pipeline.batches import placed_batches, to_batches
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.pipeline.digests import ValueDigest
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.objects import counted_objects
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
@@ -43,7 +43,7 @@ class ShardRows(Protocol):
     def file_keys(self) -> FileKeys: ...
 
     def source_files(self) -> list[Entry]:
-        """Those that a worker must reach."""
+        """One from each folder or archive that a worker must reach."""
 
     def is_local(self) -> bool:
         """Whether all that it reads is on a disk. A remote client may not survive pickling."""
@@ -57,36 +57,44 @@ class ShardRows(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class JoinedRows:
-    """A shard's rows straight from a source."""
+    """A shard's rows straight from a source. They are taken out of its own only when needed."""
 
-    rows: Rows
+    whole: Rows
     conversion: Conversion
+    # None for all.
+    positions: Indices | None = None
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.whole if self.positions is None else self.positions)
+
+    def rows(self) -> Rows:
+        return self.whole if self.positions is None else self.whole.take(self.positions)
 
     def batches(self, report: Report, advance: Advance) -> Iterator[pa.RecordBatch]:
-        return to_batches(self.rows, self.conversion, report, advance)
+        return to_batches(self.rows(), self.conversion, report, advance)
 
     def placed_batches(
         self, report: Report, advance: Advance
     ) -> Iterator[tuple[Indices, pa.RecordBatch]]:
-        return placed_batches(self.rows, self.conversion, report, advance)
+        return placed_batches(self.rows(), self.conversion, report, advance)
 
     def file_keys(self) -> FileKeys:
-        return file_keys(self.rows.image_files)
+        files = self.whole.image_files
+        return file_keys(files if self.positions is None else files.take(self.positions))
 
     def source_files(self) -> list[Entry]:
-        return self.rows.source_files()
+        return self.whole.source_files
 
     def is_local(self) -> bool:
         return are_local(self.source_files())
 
     def decoding_bytes(self) -> int:
-        return int(self.rows.annotation_bytes.sum()) + _JSON_A_ROW * len(self)
+        sizes = self.whole.annotation_bytes
+        own = sizes if self.positions is None else sizes[self.positions]
+        return int(own.sum()) + _JSON_A_ROW * len(self)
 
     def detached(self, only_in_memory: bool = False) -> "JoinedRows":
-        return replace(self, rows=self.rows.detached(only_in_memory))
+        return JoinedRows(self.rows().detached(only_in_memory), self.conversion)
 
 
 @dataclass(frozen=True, eq=False)

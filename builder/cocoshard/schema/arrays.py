@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices as Indices
 from cocoshard.base.values import Record
 
-Indices: TypeAlias = npt.NDArray[np.int64]
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 # In a field's metadata: its `datasets` feature, or its items' for a member of `objects`.
 FEATURE_KEY = b"cocoshard:feature"

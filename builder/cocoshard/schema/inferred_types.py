@@ -51,6 +51,19 @@ class InferredType:
             self._add_dicts(values)
         return self
 
+    def merge(self, other: "InferredType") -> None:
+        """As if its values had been added here."""
+        self._types |= other._types
+        self._has_wide_ints |= other._has_wide_ints
+        is_mixed = len(self._types) > 1 and self._types != {int, float}
+        is_wide = len(self._fields.keys() | other._fields.keys()) > _MOST_LEAVES
+        self._fits &= other._fits and not (is_mixed or is_wide)
+        if self._fits and other._item:
+            self._item = self._item or InferredType(self._depth + 1)
+            self._item.merge(other._item)
+        for key, inferred in other._fields.items() if self._fits else ():
+            self._fields.setdefault(key, InferredType(self._depth + 1)).merge(inferred)
+
     def _add_ints(self, ints: list[int]) -> None:
         low, high = min(ints), max(ints)
         self._fits = low in INT64 and high in INT64
@@ -92,11 +105,18 @@ class ExtraColumns:
     def add(self, keys: Iterable[str], column: Callable[[str], list[Any]]) -> None:
         for key in keys:
             if key not in self._inferred:
-                is_full = len(self._inferred) >= limits.EXTRA_COLUMNS
-                if is_full or key in self._reserved or not is_column_name(key):
+                if self.is_full() or key in self._reserved or not is_column_name(key):
                     continue
                 self._inferred[key] = InferredType()
             self._inferred[key].add(column(key))
+
+    def merge(self, later: "ExtraColumns") -> None:
+        for key, inferred in later._inferred.items():
+            if key in self._inferred or not self.is_full():
+                self._inferred.setdefault(key, InferredType()).merge(inferred)
+
+    def is_full(self) -> bool:
+        return len(self._inferred) >= limits.EXTRA_COLUMNS
 
     def fields(self) -> tuple[pa.Field, ...]:
         return tuple(_typed_fields(self._inferred))

@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from cocoshard.schema.arrays import Indices, offsets_of, to_values
+from cocoshard.base.packed import Indices
+from cocoshard.schema.arrays import offsets_of, to_values
 
 Mask = npt.NDArray[np.bool_]
 

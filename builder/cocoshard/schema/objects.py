@@ -10,11 +10,12 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Report
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.schema import keypoints, masks, rle
-from cocoshard.schema.arrays import Indices, indices, offsets_of
+from cocoshard.schema.arrays import indices, offsets_of
 from cocoshard.schema.boxes import convert_boxes
 from cocoshard.schema.columns import Kind, ObjectSchema, SourceFile
 from cocoshard.schema.extra import (

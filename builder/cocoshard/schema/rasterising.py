@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from cocoshard.base.packed import Indices
 from cocoshard.base.values import Record
 from cocoshard.schema import rle
-from cocoshard.schema.arrays import Indices
 from cocoshard.schema.extra import rle_size
 
 _MOST_PIXELS = 2**62

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cocoshard.schema.arrays import Indices
+from cocoshard.base.packed import Indices
 
 MAX_RUN = 2**32 - 1
 # A character carries five bits of a signed number, and a sixth that says more follow.

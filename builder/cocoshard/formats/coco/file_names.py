@@ -136,7 +136,7 @@ def _by_words(name: str, by_folder: str | None, is_lone: bool, listing: Listing)
         return NamedSplit(by_folder, f"its folder says so, and {doubt}")
     if said == ["train"]:
         return NamedSplit(split)
-    folders = {path.rpartition("/")[0] for path in listing.tree.files}
+    folders = (folder[:-1] for folder in listing.tree.files.folders)
     if len(said) == 1 and any(exact_meaning(posixpath.basename(f)) == split for f in folders):
         return NamedSplit(split)
     if is_lone:

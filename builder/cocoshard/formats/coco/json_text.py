@@ -14,14 +14,19 @@ import xxhash
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.base.packed import Indices
 from cocoshard.base.progress import progress
+from cocoshard.base.spilling import gathered
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import human_size
-from cocoshard.files.tree import Entry, Folder
-from cocoshard.schema.arrays import Indices
+from cocoshard.base.values import Record
+from cocoshard.files.entries import Entry
+from cocoshard.files.tree import BLOCK_BYTES, Folder
+from cocoshard.schema.fields import parse_record
 from cocoshard.storage.faults import explained
 
 _IN_MEMORY_BYTES = 16 << 20
+_WORTH_HELPERS = 8 << 20
 
 
 class BrokenJsonError(SourceError):
@@ -48,6 +53,13 @@ class JsonText:
     def __deepcopy__(self, _memo: object) -> "JsonText":
         return self
 
+    def is_worth_helpers(self) -> bool:
+        return isinstance(self.content, str) and self.size >= _WORTH_HELPERS
+
+    def for_helpers(self) -> "JsonText":
+        """Without its original, whose remote client may not survive pickling."""
+        return JsonText(self.name, self.content, self.size)
+
     def read(self, start: int, end: int) -> bytes:
         return self.pieces([start], [end - start])[0]
 
@@ -71,6 +83,19 @@ class JsonText:
         return pieces
 
 
+def broken(text: JsonText, offset: int, reason: object) -> BrokenJsonError:
+    offset = min(offset, text.size)
+    blocks = (text.read(n, min(n + BLOCK_BYTES, offset)) for n in range(0, offset, BLOCK_BYTES))
+    line = 1 + sum(block.count(b"\n") for block in blocks)
+    where = f"at line {line:,} (byte {offset:,})"
+    if isinstance(reason, UnicodeError):
+        return BrokenJsonError(f"{text.name} is not UTF-8 text {where}. Save it as UTF-8.")
+    return BrokenJsonError(
+        f"{text.name} is not valid JSON {where}: {getattr(reason, 'msg', reason)}. "
+        "Mend it there, or export it again."
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Records:
     text: JsonText
@@ -83,7 +108,8 @@ class Records:
         return len(self.starts)
 
     def take(self, indices: npt.NDArray[Any]) -> "Records":
-        return Records(self.text, self.starts[indices], self.lengths[indices], self.hashes[indices])
+        columns = (gathered(own, indices) for own in (self.starts, self.lengths, self.hashes))
+        return Records(self.text, *columns)
 
     def read(self) -> list[bytes]:
         if not len(self):
@@ -97,6 +123,11 @@ class Records:
         if not np.array_equal(hashes_of(pieces), self.hashes):
             raise SourceChangedError.about(self.text.name)
         return pieces
+
+    def parsed(self, positions: Indices) -> Iterator[Record]:
+        for start in range(0, len(positions), 4096):
+            for text in self.take(positions[start : start + 4096]).read():
+                yield parse_record(text, self.text.name)
 
     def detached(self) -> "Records":
         """The same records with their text in memory, for a process that cannot see the file."""
@@ -126,11 +157,8 @@ class JsonOpener:
                 f"{entry.location} holds {human_size(entry.size)}, past the limit of "
                 f"{limits.JSON_BYTES >> 30} GiB for a JSON file. Divide it into several."
             )
-        local_path = entry.volume.local_path(entry) if isinstance(entry.volume, Folder) else None
-        if local_path:
-            with explained("read", local_path), open(local_path, "rb") as file:
-                if _encoding(file.read(4)) is None:
-                    return JsonText(entry.path, local_path, entry.size)
+        if text := local_text(entry):
+            return text
         if entry.size <= _IN_MEMORY_BYTES:
             content = b"".join(_utf8_blocks(entry))
             return JsonText(entry.path, content, len(content))
@@ -142,6 +170,16 @@ class JsonOpener:
                 for block in _utf8_blocks(entry):
                     advance(copy.write(block))
                 return JsonText(entry.path, path, copy.tell(), self._folder, entry)
+
+
+def local_text(entry: Entry) -> JsonText | None:
+    """Of a file that can be read where it is."""
+    path = entry.volume.local_path(entry) if isinstance(entry.volume, Folder) else None
+    if path and entry.size <= limits.JSON_BYTES:
+        with explained("read", path), open(path, "rb") as file:
+            if _encoding(file.read(4)) is None:
+                return JsonText(entry.path, path, entry.size)
+    return None
 
 
 def _encoding(head: bytes) -> str | None:

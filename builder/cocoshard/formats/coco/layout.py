@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-import numpy as np
-
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Note
 from cocoshard.base.split_names import (
@@ -18,7 +16,7 @@ from cocoshard.base.split_names import (
 from cocoshard.base.text import counted, flag, listed
 from cocoshard.files.folder_names import holds_derived
 from cocoshard.files.image_folder import ImageFolder, as_prefix, infer_folder
-from cocoshard.files.image_lookup import folded_stem
+from cocoshard.files.image_names import folded_stem
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import path_parts
 from cocoshard.formats.coco.file_names import (
@@ -120,12 +118,12 @@ def _task(document: Document) -> str:
     named = match[1].removeprefix("person_") if match else None
     if not len(document.kinds):
         return named or "image_info"
-    kind = Kind(int(np.bincount(document.kinds).argmax()))
+    kind = Kind(int(document.kind_counts.argmax()))
     if kind is not Kind.OBJECT:
         return "captions" if kind is Kind.CAPTION else "panoptic"
     if named in ("instances", "keypoints", "stuff", "labels"):
         return named
-    return "keypoints" if document.has_keypoints else "instances"
+    return "keypoints" if document.facts.has_keypoints else "instances"
 
 
 def image_folder(
@@ -158,7 +156,7 @@ def image_folder(
     # Look further up only if nothing is nearby: `annotations/train/x.json`, `images/train/`.
     parts = path_parts(base)
     scopes = tuple(as_prefix("/".join(parts[:depth])) for depth in range(len(parts), -1, -1))
-    attempts = product((str, folded_stem), dict.fromkeys([masks + exports, masks]), scopes)
+    attempts = product((None, folded_stem), dict.fromkeys([masks + exports, masks]), scopes)
     fallback = ImageFolder("", ("",), masks, is_evident=False, trusted=tuple(expected))
     for fold, excluded, scope in attempts:
         root = infer_folder(tree, names, split, expected, (scope,), excluded, fold)
@@ -180,7 +178,7 @@ def mask_folder(
     if images.home and not set(names).isdisjoint(file.document.image_names):
         excluded.append(images.home)
     others = {other.split for other in files} - {file.split}
-    folders = {path.rpartition("/")[0] for path in tree.files} if others else ()
+    folders = [folder[:-1] for folder in tree.files.folders] if others else ()
     excluded += (f"{f}/" for f in folders if mentioned_split(posixpath.basename(f)) in others)
     return infer_folder(tree, names, file.split, [], ("",), tuple(excluded))
 

@@ -4,19 +4,21 @@ import codecs
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from cocoshard.base.errors import SourceError
+from cocoshard.base.errors import CocoshardError, SourceError
 from cocoshard.base.problems import Note, Report
 from cocoshard.base.split_names import exact_meaning, folder_split, mentioned_split
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
+from cocoshard.files.entries import Entry
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import EXPORT_RECEIPT
+from cocoshard.formats.coco.brackets import start_scan
 from cocoshard.formats.coco.file_names import subset_of
-from cocoshard.formats.coco.json_text import BrokenJsonError, JsonOpener, JsonText
+from cocoshard.formats.coco.json_text import BrokenJsonError, JsonOpener, JsonText, local_text
 from cocoshard.formats.coco.scanning import ArraySpan, outline, parse_span
 from cocoshard.formats.protocols import CocoText
 from cocoshard.schema.images import NAME_KEYS
@@ -48,7 +50,7 @@ class CocoReader:
         named = [item.path for item in listing.annotations]
         if named:
             return not all(path.lower().endswith(_OTHER_FORMATS) for path in named)
-        return any(map(_is_json, listing.tree.files))
+        return bool(listing.tree.files.ending(".json"))
 
     def read(self, listing: Listing, report: Report, note: Note) -> Iterator[CocoText]:
         opener, files = JsonOpener(), listing.tree.files
@@ -64,18 +66,29 @@ class CocoReader:
             yield from _search_outside_exports(listing, opener, note)
 
 
+def scan_ahead(entry: Entry) -> None:
+    """Have the other cores start on a JSON file while this one lists the images."""
+    with suppress(CocoshardError):  # Its reading will say what is wrong.
+        if _is_json(entry.path) and (text := local_text(entry)):
+            start_scan(text)
+
+
 def _is_json(path: str) -> bool:
     return path[-5:].lower() == ".json"
 
 
-def _for_split(paths: list[str], split: str | None) -> list[str]:
+def _for_split(paths: Sequence[str], split: str | None) -> Sequence[str]:
     own = [p for p in paths if _is_json(p) and split and mentioned_split(p) == split]
     return own or paths
 
 
 def _search_outside_exports(listing: Listing, opener: JsonOpener, note: Note) -> Iterator[CocoText]:
     """What `export` wrote inside a source is a copy of it, unless the source has nothing else."""
-    files, exports, where = listing.tree.files, listing.tree.exports, listing.location
+    files, exports, where = (
+        listing.tree.files.ending(".json"),
+        listing.tree.exports,
+        listing.location,
+    )
     if exports:
         with suppress(NotCocoError):
             yield from _search(

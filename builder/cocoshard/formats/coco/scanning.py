@@ -1,12 +1,11 @@
-"""Finding a JSON file's top-level arrays and their records, and reading those a chunk at a time.
-
-Brackets and quotes are found a block at a time with NumPy, so a file of any size is outlined
-in constant memory beside the positions.
-"""
+"""A JSON file's top-level arrays and their records, and reading those a chunk at a time."""
 
 import codecs
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import compress, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -14,16 +13,16 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
+from cocoshard.base.packed import Indices
+from cocoshard.base.spilling import Spool, unload
 from cocoshard.base.text import shown
 from cocoshard.base.values import dump_bytes, loads
-from cocoshard.formats.coco.json_text import BrokenJsonError, JsonText, cut, hashes_of
-from cocoshard.schema.arrays import Indices
+from cocoshard.formats.coco.brackets import find_brackets
+from cocoshard.formats.coco.json_text import JsonText, broken, cut, hashes_of
 from cocoshard.schema.fields import is_struct_key
 
-_BLOCK = 1 << 18
-_QUOTE, _OPEN_ARRAY = ord('"'), ord("[")
+_OPEN_ARRAY = ord("[")
 _CHUNK_BYTES = 1 << 19
 _MOST_STRUCT_KEYS = 64
 
@@ -36,14 +35,31 @@ class ArraySpan:
     end: int
     item_starts: Indices
     item_ends: Indices
+    # A part starts with the last byte of the part before, and all but the last end with an item.
+    is_first: bool = True
+    is_last: bool = True
+
+    def parts(self, size: int) -> Iterator["ArraySpan"]:
+        """Of about that many bytes. Even an empty array has one, since it must be checked."""
+        count = len(self.item_starts)
+        cuts = np.searchsorted(self.item_starts, np.arange(self.start + size, self.end, size))
+        for first, last in pairwise([0, *sorted(set(cuts.tolist()) - {0, count}), count]):
+            start = int(self.item_ends[first - 1]) - 1 if first else self.start
+            end = self.end if last == count else int(self.item_ends[last - 1])
+            items = self.item_starts[first:last], self.item_ends[first:last]
+            yield ArraySpan(start, end, *items, not first, last == count)
+
+    def lengths(self) -> Indices:
+        lengths = Spool(np.int64)
+        for part in self.parts(1 << 26):
+            lengths.add(part.item_ends - part.item_starts)
+            unload()
+        return lengths.finish()
 
 
 def outline(text: JsonText) -> dict[str, Any]:
     """The members of a JSON object, with an `ArraySpan` standing for each array."""
-    positions, depths, opening = _brackets(text)
-    starts, ends = positions[opening & (depths == 2)], positions[~opening & (depths == 1)] + 1
-    item_starts = positions[opening & (depths == 3)]
-    item_ends = positions[~opening & (depths == 2)] + 1
+    starts, ends, item_starts, item_ends = find_brackets(text)
     firsts = text.pieces(starts.tolist(), [1] * len(starts))
     spans: list[ArraySpan] = []
     skeleton, done = [], 0
@@ -69,18 +85,6 @@ def parse_span(text: JsonText, start: int, end: int) -> Any:
         raise broken(text, start + _error_offset(error), error) from None
 
 
-def broken(text: JsonText, offset: int, reason: object) -> BrokenJsonError:
-    offset = min(offset, text.size)
-    line = 1 + sum(block.count(b"\n") for block in _blocks(text, offset))
-    where = f"at line {line:,} (byte {offset:,})"
-    if isinstance(reason, UnicodeError):
-        return BrokenJsonError(f"{text.name} is not UTF-8 text {where}. Save it as UTF-8.")
-    return BrokenJsonError(
-        f"{text.name} is not valid JSON {where}: {getattr(reason, 'msg', reason)}. "
-        "Mend it there, or export it again."
-    )
-
-
 def _error_offset(error: ValueError) -> int:
     if isinstance(error, UnicodeDecodeError):
         return error.start
@@ -96,56 +100,6 @@ def _offset_in_file(error: ValueError, skeleton: list[bytes], spans: list[ArrayS
             return min(base + offset, span.start)
         offset, base = offset - length, span.end
     return base + offset
-
-
-def _blocks(text: JsonText, end: int) -> Iterator[bytes]:
-    return (text.read(start, min(start + _BLOCK, end)) for start in range(0, end, _BLOCK))
-
-
-def _brackets(text: JsonText) -> tuple[Indices, npt.NDArray[np.int8], npt.NDArray[np.bool_]]:
-    """The brackets of the top three levels: where, the depth after each, and which open."""
-    found = []
-    offset, depth, in_string, escaped = 0, 0, False, False
-    for block in _blocks(text, text.size):
-        if escaped:
-            block = b"_" + block[1:]
-        if b"\\" in block:
-            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        escaped = block.endswith(b"\\")
-        data = np.frombuffer(block, np.uint8)
-        curly = data | 0x20  # "[" becomes "{", and "]" becomes "}".
-        positions = np.flatnonzero((curly == ord("{")) | (curly == ord("}")) | (data == _QUOTE))
-        quotes = data[positions] == _QUOTE
-        if len(positions):
-            inside = np.logical_xor.accumulate(quotes) ^ in_string
-            in_string = bool(inside[-1])
-            positions = positions[~(quotes | inside)]
-        opening = curly[positions] == ord("{")
-        depths = depth + np.cumsum(opening * 2 - 1)
-        if len(depths):
-            _check_depths(text, depths, positions + offset)
-            depth = int(depths[-1])
-        kept = depths + ~opening <= 3
-        found.append((positions[kept] + offset, depths[kept].astype(np.int8), opening[kept]))
-        offset += len(block)
-    if depth:
-        raise BrokenJsonError(
-            f"{text.name} is cut off: it ends after {text.size:,} bytes in the middle of the "
-            "JSON (or a quote or bracket in it is never closed). Download or export it again."
-        )
-    all_positions, all_depths, all_opening = map(np.concatenate, zip(*found, strict=True))
-    return all_positions, all_depths, all_opening
-
-
-def _check_depths(text: JsonText, depths: npt.NDArray[Any], positions: npt.NDArray[Any]) -> None:
-    if depths.min() < 0:
-        raise broken(text, int(positions[np.argmax(depths < 0)]), "a bracket closes nothing")
-    if depths.max() > limits.JSON_NESTING:
-        offset = int(positions[np.argmax(depths > limits.JSON_NESTING)])
-        raise BrokenJsonError(
-            f"{text.name} is nested past the limit of {limits.JSON_NESTING} levels at byte "
-            f"{offset:,}. Flatten that value."
-        )
 
 
 @dataclass(frozen=True)
@@ -172,9 +126,18 @@ class Chunk:
             return [None if value is None else dump_bytes(value) for value in values]
         return values
 
+    def joined_texts(self, key: str) -> bytes:
+        return b"".join(filter(None, self.texts(key)))
+
+    def only(self, chosen: npt.NDArray[np.bool_]) -> "Chunk":
+        if chosen.all():
+            return self
+        records = list(compress(self.records, chosen.tolist()))
+        return replace(self, records=records, hashes=self.hashes[chosen])
+
 
 def read_chunks(
-    text: JsonText, name: str, span: ArraySpan, bulky: Collection[str]
+    text: JsonText, name: str, span: ArraySpan, bulky: tuple[str, ...]
 ) -> Iterator[Chunk]:
     """Check and decode the array called `name`, leaving `bulky` keys unparsed where it can."""
     starts, ends = span.item_starts, span.item_ends
@@ -183,10 +146,10 @@ def read_chunks(
     while first < len(starts):
         last = max(first + 1, int(np.searchsorted(ends, starts[first] + _CHUNK_BYTES)))
         start, end = int(starts[first]), int(ends[last - 1])
-        _require_gap(text, name, done, start, b"," if first else b"")
+        _require_gap(text, name, done, start, b"," if first or not span.is_first else b"")
         block = text.read(start, end)
         try:
-            keys, records = decoder.decode(b"".join((b"[", block, b"]")))
+            keys, records = decoder.decode(block, int(ends[first]) - start)
         except ValueError:
             raise _first_fault(text, name, starts[first:last], ends[first:last]) from None
         lengths = ends[first:last] - starts[first:last]
@@ -194,25 +157,26 @@ def read_chunks(
         density = np.count_nonzero(np.frombuffer(block, np.uint8) > ord(" ")) / len(block)
         yield Chunk(keys, records, hashes_of(pieces), float(density))
         first, done = last, end
-    _require_gap(text, name, done, span.end - 1, b"")
-    if text.read(span.end - 1, span.end) != b"]":
-        raise broken(text, span.end - 1, "expected ]")
+    if span.is_last:
+        _require_gap(text, name, done, span.end - 1, b"")
+        if text.read(span.end - 1, span.end) != b"]":
+            raise broken(text, span.end - 1, "expected ]")
 
 
 class _Decoder:
     """Learns the records' keys, since a struct that knows them can skip the bulky values."""
 
-    def __init__(self, bulky: Collection[str]) -> None:
+    def __init__(self, bulky: tuple[str, ...]) -> None:
         self._bulky = bulky
         self._keys: list[str] = []
-        self._structs: msgspec.json.Decoder[Any] | None = None
 
-    def decode(self, array: bytes) -> tuple[list[str], list[Any]]:
-        if self._structs:
-            try:
-                return self._keys, self._structs.decode(array)
-            except (msgspec.DecodeError, UnicodeError):
-                pass
+    def decode(self, block: bytes, first_length: int) -> tuple[list[str], list[Any]]:
+        array = b"".join((b"[", block, b"]"))
+        if not self._keys and type(first := loads(block[:first_length])) is dict:
+            self._learn(list(first))
+        if self._keys:
+            with suppress(msgspec.DecodeError, UnicodeError):
+                return self._keys, _structs(tuple(self._keys), self._bulky).decode(array)
         records = loads(array)
         if set(map(type, records)) != {dict}:
             raise ValueError("not all objects")
@@ -221,18 +185,18 @@ class _Decoder:
         return keys, records
 
     def _learn(self, keys: list[str]) -> None:
-        if keys == self._keys or len(keys) > _MOST_STRUCT_KEYS or not all(map(is_struct_key, keys)):
-            return
-        fields = [
-            (
-                f"f{n}",
-                msgspec.Raw if key in self._bulky else Any,
-                msgspec.field(default=None, name=key),
-            )
-            for n, key in enumerate(keys)
-        ]
-        struct = msgspec.defstruct("Surveyed", fields, forbid_unknown_fields=True, gc=False)
-        self._keys, self._structs = keys, msgspec.json.Decoder(list[struct])  # type: ignore[valid-type]
+        if len(keys) <= _MOST_STRUCT_KEYS and all(map(is_struct_key, keys)):
+            self._keys = keys
+
+
+@lru_cache(maxsize=16)
+def _structs(keys: tuple[str, ...], bulky: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    fields = [
+        (f"f{n}", msgspec.Raw if key in bulky else Any, msgspec.field(default=None, name=key))
+        for n, key in enumerate(keys)
+    ]
+    struct = msgspec.defstruct("Surveyed", fields, forbid_unknown_fields=True, gc=False)
+    return msgspec.json.Decoder(list[struct])  # type: ignore[valid-type]
 
 
 def _require_gap(text: JsonText, name: str, start: int, end: int, expected: bytes) -> None:

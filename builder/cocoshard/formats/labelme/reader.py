@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceChangedError
 from cocoshard.base.problems import Code, Note, Report
 from cocoshard.base.values import Record, loads
+from cocoshard.files.entries import Entry, Volume
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry, Volume, path_parts
+from cocoshard.files.tree import path_parts
 from cocoshard.formats.labelme.shapes import other_fields, read_objects
 from cocoshard.formats.protocols import CocoText
 from cocoshard.formats.sidecars.documents import Documents
@@ -42,7 +45,7 @@ _TELLTALE = re.compile(rb'"(imagePath|imageData)"\s*:|"shapes"\s*:\s*\[\s*\{[^{}
 
 @dataclass(frozen=True)
 class _InsideJson:
-    """The images that exist only as `imageData`. An entry's address is its JSON file's entry."""
+    """The images that exist only as `imageData`. An entry's address tells of its JSON file."""
 
     outer: Volume
 
@@ -51,11 +54,11 @@ class _InsideJson:
         return self.outer.store
 
     def locate(self, entry: Entry) -> str:
-        return self.outer.locate(entry.address)
+        return self.outer.locate(self._label(entry))
 
     def read(self, entry: Entry) -> bytes:
         with suppress(ValueError):
-            if len(image := _image_data(_parse(entry.address.read()))) == entry.size:
+            if len(image := _image_data(_parse(self._label(entry).read()))) == entry.size:
                 return image
         raise SourceChangedError.about(self.locate(entry))
 
@@ -63,7 +66,11 @@ class _InsideJson:
         yield self.read(entry)
 
     def is_unchanged(self, entry: Entry) -> bool:
-        return self.outer.is_unchanged(entry.address)
+        return self.outer.is_unchanged(self._label(entry))
+
+    def _label(self, entry: Entry) -> Entry:
+        path, size, address = json.loads(entry.address)
+        return Entry(path, size, entry.stamp, self.outer, address)
 
 
 class LabelMeReader:
@@ -72,11 +79,12 @@ class LabelMeReader:
         return any(_starts_like_labelme(head) for _, head in heads)
 
     def read(self, listing: Listing, report: Report, note: Note) -> Iterator[CocoText]:
-        files, given = listing.tree.files, chosen_files(listing, ".json")
-        for path in [path for path, e in files.items() if isinstance(e.volume, _InsideJson)]:
-            del files[path]  # From an earlier reading of this listing.
+        listed, given = listing.tree.files, chosen_files(listing, ".json")
+        # Without those from an earlier reading of this listing.
+        listed.keep(np.flatnonzero([type(e.volume) is not _InsideJson for e in listed.entries]))
         documents, index = Documents(listing, "labelme", ".json", report), ImageIndex(listing)
         pairs = Pairs(documents, index, list(given))
+        files = listed.as_dict()
         entries = [
             files[path]
             for path in pairs.by_stem
@@ -109,6 +117,7 @@ class LabelMeReader:
                 label = _kept(path, data, inside, files[image], is_inside)
                 objects = _objects(content, path, files[image], listing, documents)
                 documents.add(split, image, label, _image_fields(content), objects)
+        listed.add(entry for entry in files.values() if type(entry.volume) is _InsideJson)
         # One that names a few files has not lost the labels of the rest.
         if not any(item.path in files for item in listing.annotations):
             pairs.report_unlabelled()
@@ -171,7 +180,8 @@ def _add_inner_image(files: dict[str, Entry], label: Entry, content: Record, siz
     ending = ending if ending.lower() in ENDINGS else ".png"
     path = without_ending(label.path) + ending
     path = path if path not in files else label.path + ending
-    files[path] = Entry(path, size, label.stamp, _InsideJson(label.volume), label)
+    address = json.dumps([label.path, label.size, label.address])
+    files[path] = Entry(path, size, label.stamp, _InsideJson(label.volume), address)
     return path
 
 

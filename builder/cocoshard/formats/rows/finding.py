@@ -28,11 +28,7 @@ _SHARD = re.compile(r"(?!(?:data|part|shard|chunk)-)(\w+)-\d{5}(-of-\d{5}|-\d+-[
 
 def data_paths(tree: Tree) -> list[str]:
     """Of one kind only: a folder may have the same rows as Parquet and as Arrow."""
-    paths = sorted(
-        path
-        for path in tree.files
-        if path.lower().endswith(DATA_ENDINGS) and not path.startswith(tree.exports)
-    )
+    paths = [path for path in tree.files.ending(*DATA_ENDINGS) if not path.startswith(tree.exports)]
     names = {path: posixpath.basename(path).lower() for path in paths}
     kinds = (
         [p for p in paths if names[p].endswith(".parquet") and names[p] not in _TABLES],

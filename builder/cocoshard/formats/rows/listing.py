@@ -25,10 +25,12 @@ from cocoshard.base.version import VERSION
 from cocoshard.dataset.opening import dataset_store, find_dataset
 from cocoshard.files.archive import Archive
 from cocoshard.files.cache import cache_folder, download
+from cocoshard.files.entries import Entry, require_unchanged
+from cocoshard.files.file_map import Files
 from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing, list_source
-from cocoshard.files.tree import Entry, Folder, Tree, require_unchanged
-from cocoshard.formats.coco.reader import CocoReader
+from cocoshard.files.tree import Folder, Tree
+from cocoshard.formats.coco.reader import CocoReader, scan_ahead
 from cocoshard.formats.coco.scanning import ArraySpan, parse_span
 from cocoshard.formats.registry import READERS
 from cocoshard.formats.rows import python_objects
@@ -67,9 +69,10 @@ def list_any(source: object, options: SourceOptions, storage: StorageOptions) ->
         location = dataset_store(source, own).url
     if entry := _data_file(location, own):
         listing = replace(_list_options(options, own), location=without_secrets(location))
-        listing.tree.files[entry.path] = entry
+        listing.tree.files.add([entry])
         return _list_files(listing, [entry.path], Folder(entry.volume.store))
-    listing = list_source(location, options, storage)
+    is_search = not options.annotations and options.source_format in (None, "coco")
+    listing = list_source(location, options, storage, scan_ahead if is_search else lambda _: None)
     if options.source_format not in (None, "dataset"):
         return listing
     paths, is_asked = data_paths(listing.tree), options.source_format == "dataset"
@@ -108,23 +111,20 @@ def _has_annotations(listing: Listing) -> bool:
     tree = listing.tree
     if listing.annotations:  # Beside rows that hold their images, it is there for its categories.
         return not listing.members or any(p.lower().endswith(IMAGE_ENDINGS) for p in tree.files)
-    own = {p: e for p, e in tree.files.items() if not p.startswith(tree.exports)}
-    texts = (
-        entry
-        for path, entry in own.items()
-        if path.lower().endswith(".json") and posixpath.basename(path) not in _STATE_FILES
-    )
+    own = tree.without_exports()
+    paths = own.files.ending(".json")
+    texts = (own.files[path] for path in paths if posixpath.basename(path) not in _STATE_FILES)
     heads = (next(e.volume.blocks(e), b"")[: 1 << 16] for e in islice(texts, _MOST_PROBES))
     if any(_COCO_KEY.search(head.replace(b"\0", b"")) for head in heads):
         return True
-    seen = replace(listing, tree=Tree(own))
+    seen = replace(listing, tree=own)
     return any(reader.detect(seen) for name, reader in READERS.items() if name != "coco")
 
 
 def _mount_zips(listing: Listing) -> bool:
     """A repo with a loading script keeps a zip of COCO for each split. The script is not run."""
     files = listing.tree.files
-    zips = {p[:-4]: e for p, e in files.items() if p.lower().endswith(".zip")}
+    zips = {path[:-4]: files[path] for path in files.ending(".zip")}
     zips = {stem: e for stem, e in zips.items() if mentioned_split(posixpath.basename(stem))}
     if not zips or _has_annotations(listing):
         return False
@@ -190,7 +190,7 @@ def _cached(home: str, parts: Sequence[Part], places: Places) -> Packed:
     data = [files[part.name] for part in parts]
 
     def state(uses_tree: bool) -> str:
-        entries: Iterable[Entry] = files.values() if uses_tree else data
+        entries: Iterable[Entry] = files.entries if uses_tree else data
         about = [(part.name, part.split, list(part.leaves.items())) for part in parts]
         return digest([VERSION, about, repr(places.given), sorted(entry[:3] for entry in entries)])
 
@@ -242,18 +242,18 @@ def _as_listing(listing: Listing, store: Store, packed: Packed, behind: list[str
             f"The dataset would have no rows: none of the images of {where} can be used. For one, "
             f"{index.problems[0].message}. If they are elsewhere, name their folder with --images."
         )
-    source = listing.tree.files
+    source = listing.tree.files.as_dict()
     for path, picture in index.files.items():
         entry = source[picture.path] if picture.path else pictures[picture.digest]
         address = entry.volume.inner(entry) if isinstance(entry.volume, Folder) else entry.address
         files[path] = entry._replace(path=path, address=address)
-    if listing.metadata in source:
+    if listing.metadata and listing.metadata in source:
         files[listing.metadata] = source[listing.metadata]
     index.files, index.notes = {}, notes + index.notes
     return RowListing(
         where,
         options,
-        Tree(files, listing.tree.unreadable),
+        Tree(Files(files.values()), listing.tree.unreadable),
         listing.root_url,
         metadata=listing.metadata,
         notes=listing.notes,

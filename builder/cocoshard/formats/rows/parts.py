@@ -18,7 +18,8 @@ from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.values import Record, loads
 from cocoshard.dataset.features import METADATA_KEY
 from cocoshard.dataset.shard_reader import ShardReader
-from cocoshard.files.tree import Entry, Folder
+from cocoshard.files.entries import Entry
+from cocoshard.files.tree import Folder
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 

@@ -18,9 +18,10 @@ from cocoshard.base.errors import CocoshardError, SourceError
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import human_size, shown
 from cocoshard.base.values import Record
+from cocoshard.files.entries import Entry, are_local, threads_for
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry, Folder, are_local, path_parts
+from cocoshard.files.tree import Folder, path_parts
 from cocoshard.formats.rows.parts import Part
 from cocoshard.schema.image_header import read_header
 from cocoshard.storage.local import LocalStore
@@ -114,8 +115,7 @@ def _fetched(url: str) -> bytes | None:
 class Pictures:
     def __init__(self, archive: zipfile.ZipFile, places: Places) -> None:
         self._archive, self._places = archive, places
-        stores = {entry.volume.store for entry in places.tree.files.values()}
-        self._threads = max((store.threads for store in stores), default=1)
+        self._threads = threads_for(places.tree.files.entries)
 
     def add_all(self, cells: Sequence[Any], part: Part) -> Iterator[Picture]:
         """A cell is an image's struct, its bytes or its path. Remote files are fetched together."""

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Note, Report
+from cocoshard.files.entries import Entry
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry
 from cocoshard.formats.coco.json_text import JsonOpener
 from cocoshard.formats.protocols import CocoText
 from cocoshard.formats.rows.documents import Index

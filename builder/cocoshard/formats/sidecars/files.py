@@ -1,6 +1,5 @@
 """Choosing and reading a source's label files, and the sizes of its images."""
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -11,8 +10,9 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.options import Exif
 from cocoshard.base.progress import progress
 from cocoshard.base.text import human_size
+from cocoshard.files.entries import Entry, threads_for
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry, Folder
+from cocoshard.files.tree import Folder
 from cocoshard.schema.image_header import PNG_SIGNATURE, Header, read_header
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _SAMPLE = 5
 
 def files_ending(listing: Listing, *endings: str) -> list[str]:
     """In order. What `export` wrote inside a source is a copy, unless there is nothing else."""
-    paths = sorted(path for path in listing.tree.files if path.lower().endswith(endings))
+    paths = listing.tree.files.ending(*endings)
     return [path for path in paths if not path.startswith(listing.tree.exports)] or paths
 
 
@@ -42,9 +42,9 @@ def chosen_files(listing: Listing, *endings: str) -> dict[str, str | None]:
 def samples(listing: Listing, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
     """The start of a few files of each folder, to tell a format by."""
     by_folder = defaultdict(list)
-    for path in paths:
-        if listing.tree.files[path].size:
-            by_folder[posixpath.dirname(path)].append(listing.tree.files[path])
+    for entry in listing.tree.files.entries_of(paths):
+        if entry.size:
+            by_folder[entry.path.rpartition("/")[0]].append(entry)
     for entries in by_folder.values():
         for entry in entries[:: len(entries) // _SAMPLE + 1]:
             yield entry.path, head_of(entry)
@@ -88,9 +88,8 @@ def require_small(entries: Iterable[Entry], limit: int) -> None:
 
 def read_each(entries: Sequence[Entry], read: Callable[[Entry], T]) -> Iterator[tuple[Entry, T]]:
     """In order, and side by side where the store is remote."""
-    threads = max((volume.store.threads for volume in {e.volume for e in entries}), default=1)
     with progress("Reading labels", len(entries), "file") as advance:
-        results = map_ahead(read, entries, threads, lambda entry: entry.size)
+        results = map_ahead(read, entries, threads_for(entries), lambda entry: entry.size)
         for pair in zip(entries, results, strict=True):
             yield pair
             advance(1)

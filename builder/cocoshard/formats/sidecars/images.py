@@ -15,7 +15,7 @@ from cocoshard.files.folder_names import (
     may_hold_derived,
 )
 from cocoshard.files.image_folder import as_prefix
-from cocoshard.files.image_lookup import folded
+from cocoshard.files.image_names import folded
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import path_parts
 from cocoshard.formats.sidecars.files import files_ending

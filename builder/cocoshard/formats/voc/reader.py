@@ -10,9 +10,9 @@ from cocoshard.base import limits
 from cocoshard.base.problems import Code, Note, Report
 from cocoshard.base.split_names import exact_meaning, split_name, split_order
 from cocoshard.base.values import Record
-from cocoshard.files.image_lookup import folded
+from cocoshard.files.entries import Entry, read_entries
+from cocoshard.files.image_names import folded
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry, read_entries
 from cocoshard.formats.protocols import CocoText
 from cocoshard.formats.sidecars.documents import Documents
 from cocoshard.formats.sidecars.files import (
@@ -47,7 +47,7 @@ class VocReader:
 
     def read(self, listing: Listing, report: Report, note: Note) -> Iterator[CocoText]:
         documents, index = Documents(listing, "voc", ".xml", report), ImageIndex(listing)
-        files, given = listing.tree.files, chosen_files(listing, ".xml")
+        files, given = listing.tree.files.as_dict(), chosen_files(listing, ".xml")
         pairs = Pairs(documents, index, list(given))
         entries = [
             files[path]

@@ -11,8 +11,8 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Note
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
+from cocoshard.files.entries import Entry
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry
 from cocoshard.formats.sidecars.files import chosen_files, head_of, require_small
 from cocoshard.metadata.delimited import decode_text
 from cocoshard.schema.labels import placeholder

@@ -11,8 +11,8 @@ from cocoshard.base.problems import Code, Note, Report, ignore_note
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import counted, shown
 from cocoshard.base.values import Record
+from cocoshard.files.entries import Entry, read_entries
 from cocoshard.files.listing import Listing
-from cocoshard.files.tree import Entry, read_entries
 from cocoshard.formats.protocols import CocoText
 from cocoshard.formats.sidecars.documents import Documents
 from cocoshard.formats.sidecars.files import (
@@ -64,9 +64,10 @@ class YoloReader:
 
 class _Source:
     def __init__(self, listing: Listing, report: Report, note: Note) -> None:
-        self._listing, self._files, self._note = listing, listing.tree.files, note
+        self._listing, self._note = listing, note
         self._documents = Documents(listing, "yolo", ".txt", report)
         self._index = ImageIndex(listing)
+        self._files = listing.tree.files.as_dict()  # With any zips that the index has unpacked.
         configs = list(find_configs(listing, note))
         self._config, self._division = Divider(listing, self._index).choose(configs, note)
         self._texts = chosen_files(listing, ".txt")

@@ -11,7 +11,7 @@ from cocoshard.base.problems import Note, ignore_note
 from cocoshard.base.split_names import exact_meaning, folder_split, split_name, split_order
 from cocoshard.base.text import flag, listed, shown
 from cocoshard.files.image_folder import as_prefix
-from cocoshard.files.image_lookup import TailIndex, folded
+from cocoshard.files.image_names import TailIndex, folded
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import path_parts
 from cocoshard.formats.sidecars.files import files_ending, head_of

@@ -12,12 +12,12 @@ from cocoshard.base.problems import Code, Problem, ignore_note
 from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import is_int_text
+from cocoshard.files.entries import Entry, read_entries, require_unchanged
 from cocoshard.files.listing import Listing, list_source
-from cocoshard.files.tree import Entry, read_entries, require_unchanged
 from cocoshard.formats.coco.survey import Document
 from cocoshard.formats.registry import read_annotations
 from cocoshard.join.image_files import find_images
-from cocoshard.metadata.keys import images_of_rows
+from cocoshard.metadata.row_matching import images_of_rows
 from cocoshard.metadata.table import Table, read_table
 from cocoshard.schema.image_header import read_header
 
@@ -88,12 +88,12 @@ def select_rows(root: PathLike, strict: bool, storage_options: StorageOptions) -
     # An image that is listed twice has the position of its first record.
     positions = np.unique(images.items[file.path], return_index=True)[1]
     causes = {problem.image_id: Code(problem.code) for problem in reversed(problems)}
-    for record, fits in enumerate(images_of_rows(table, images, range(len(images.ids)))):
+    for record, fits in enumerate(images_of_rows(table, images, np.arange(len(images.ids)))):
         if not fits:
             selection.skip(record, Code.METADATA_UNMATCHED_ROW, f"is not in {ANNOTATIONS}")
             continue
         image = fits[-1]  # As in the script, the last of several records with one name counts.
-        if (image_file := images.image_files[image]) is None:
+        if (image_file := images.image_file(image)) is None:
             selection.skip(
                 record, causes[images.ids[image]], f"has no usable file in {IMAGE_FOLDER}"
             )

@@ -1,0 +1,273 @@
+"""Sequences of a million names or ids in Arrow arrays, without a Python object for each."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, TypeAlias, TypeVar, overload
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+from typing_extensions import Self
+
+from cocoshard.base.spilling import SPILLED_BYTES, Spool, unload
+from cocoshard.base.text import as_unicode
+
+T = TypeVar("T")
+Indices: TypeAlias = npt.NDArray[np.int64]
+Mask: TypeAlias = npt.NDArray[np.bool_]
+
+# How many are Python objects at a time.
+_LOT = 1 << 14
+
+
+def lots(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while lot := list(islice(rest, _LOT)):
+        yield lot
+
+
+class Packed(Sequence[T]):
+    """Going through one is quick, and so is `take`. Asking for item after item is not."""
+
+    def take(self, positions: Indices) -> Self:
+        raise NotImplementedError
+
+    def _list(self, start: int, end: int) -> list[T]:
+        raise NotImplementedError
+
+    def _item(self, position: int) -> T:
+        return self._list(position, position + 1)[0]
+
+    def __iter__(self) -> Iterator[T]:
+        starts = range(0, len(self), _LOT)
+        return chain.from_iterable(self._list(start, start + _LOT) for start in starts)
+
+    @overload
+    def __getitem__(self, at: int) -> T: ...
+    @overload
+    def __getitem__(self, at: slice) -> Self: ...
+    def __getitem__(self, at: int | slice) -> T | Self:
+        if isinstance(at, slice):
+            return self.take(np.arange(*at.indices(len(self))))
+        return self._item(at if at >= 0 else at + len(self))
+
+
+class Integers(Packed[int]):
+    def __init__(self, values: Indices) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, positions: Indices) -> "Integers":
+        return Integers(self.values[positions])
+
+    def _list(self, start: int, end: int) -> list[int]:
+        return self.values[start:end].tolist()  # type: ignore[no-any-return]
+
+    def ranks(self) -> Indices:
+        """Numbers that sort as the items do."""
+        return self.values
+
+
+class Texts(Packed[str]):
+    """UTF-8, with the lone surrogates that stand for the bytes of an undecodable file name."""
+
+    def __init__(self, array: pa.Array) -> None:
+        self.array = array
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> "Texts":
+        if isinstance(texts, Texts):
+            return texts
+        if isinstance(texts, list | tuple) and len(texts) <= _LOT:
+            return cls(_encoded(texts))
+        return cls.joined(cls(_encoded(lot)) for lot in lots(texts))
+
+    @classmethod
+    def of_arrow(cls, array: pa.Array) -> "Texts":
+        """Of text, or of whole numbers."""
+        return cls(array.cast(pa.large_string()).view(pa.large_binary()))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Texts"]) -> "Texts":
+        spool = TextSpool()
+        for part in parts:
+            spool.add(part)
+        return spool.finish()
+
+    def __reduce__(self) -> tuple[type["Texts"], tuple[pa.Array]]:
+        return Texts, (self.array,)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @cached_property
+    def buffers(self) -> tuple[Indices, npt.NDArray[np.uint8]]:
+        """Where each starts and the last ends, and the bytes."""
+        _, offsets, data = self.array.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(self) + 1, 8 * self.array.offset)
+        return bounds, np.frombuffer(data or b"", np.uint8)
+
+    def _item(self, position: int) -> str:
+        bounds, data = self.buffers
+        return str(data.data[bounds[position] : bounds[position + 1]], "utf-8", "surrogatepass")
+
+    def _list(self, start: int, end: int) -> list[str]:
+        part = self.array[start:end]
+        try:
+            return part.cast(pa.large_string()).to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+        except pa.ArrowInvalid:
+            return [text.decode(errors="surrogatepass") for text in part.to_pylist()]
+
+    def take(self, positions: Indices) -> "Texts":
+        if len(positions) <= _LOT or self.array.nbytes < SPILLED_BYTES:
+            return Texts(self.array.take(positions))
+        starts = range(0, len(positions), _LOT)
+        taken = Texts.joined(self.take(positions[start : start + _LOT]) for start in starts)
+        unload()
+        return taken
+
+    def as_unicode(self) -> "Texts":
+        try:
+            self.array.cast(pa.large_string())
+        except pa.ArrowInvalid:
+            return Texts.of(map(as_unicode, self))
+        return self
+
+    def lengths(self) -> Indices:
+        return np.diff(self.buffers[0])
+
+    def prefixed(self, prefix: str) -> "Texts":
+        if not prefix:
+            return self
+        return Texts(pc.binary_replace_slice(self.array, 0, 0, _bytes(prefix)))
+
+    def equal(self, others: "Texts") -> Mask:
+        return _mask(pc.equal(self.array, others.array))
+
+    def containing(self, text: str) -> Mask:
+        return _mask(pc.match_substring(self.array, _bytes(text)))
+
+    def starting_with(self, text: str) -> Mask:
+        return _mask(pc.starts_with(self.array, _bytes(text)))
+
+    def ending_with(self, text: str) -> Mask:
+        return _mask(pc.ends_with(self.array, _bytes(text)))
+
+    def matching(self, pattern: str) -> "Texts":
+        return Texts(self.array.filter(pc.match_substring_regex(self.array, pattern)))
+
+    def cut(self, lengths: Indices) -> tuple["Texts", "Texts"]:
+        """The first bytes of each, and the rest."""
+        bounds = np.repeat(self.buffers[0], 2)[:-1]
+        bounds[1::2] += lengths
+        halves, heads = _from_buffers(bounds, self.buffers[1]), np.arange(0, 2 * len(self), 2)
+        return halves.take(heads), halves.take(heads + 1)
+
+    def split_paths(self) -> tuple["Texts", "Texts"]:
+        """Each one's folder, which is empty or ends in "/", and its last part."""
+        bounds, data = self.buffers
+        slashes = np.append(-1, np.flatnonzero(data[: bounds[-1]] == ord("/")))
+        last = slashes[np.searchsorted(slashes, bounds[1:]) - 1]
+        return self.cut((last + 1 - bounds[:-1]).clip(0))
+
+    def distinct(self) -> tuple["Texts", Indices]:
+        """Each text once, as they first come, and which of those each item is."""
+        encoded = self.array.dictionary_encode()
+        return Texts(encoded.dictionary), encoded.indices.to_numpy().astype(np.int64)
+
+    def order(self) -> Indices:
+        """The positions, in the order of Python's `sorted`."""
+        return pc.sort_indices(self.array).to_numpy().view(np.int64)  # type: ignore[no-any-return]
+
+    def ranks(self) -> Indices:
+        """Numbers that sort as the items do."""
+        return pc.rank(self.array, tiebreaker="dense").to_numpy().view(np.int64)  # type: ignore[no-any-return]
+
+    @cached_property
+    def lookup(self) -> "Lookup":
+        return Lookup(self)
+
+
+class TextSpool:
+    """Texts that are gathered a piece at a time, and spilled if they are large."""
+
+    def __init__(self) -> None:
+        self._bounds, self._data = Spool(np.int64), Spool(np.uint8)
+        self._bounds.add(np.zeros(1, np.int64))
+
+    def add(self, texts: Sequence[str]) -> None:
+        bounds, data = Texts.of(texts).buffers
+        self._bounds.add(bounds[1:] + (self._data.length - bounds[0]))
+        self._data.add(data[bounds[0] : bounds[-1]])
+
+    def finish(self) -> Texts:
+        return _from_buffers(self._bounds.finish(), self._data.finish())
+
+
+class Lookup:
+    """Where texts stand among others. It takes 16 bytes for each, where a dict takes 150."""
+
+    def __init__(self, texts: Texts) -> None:
+        # Not `texts` itself, which would then refer to itself and outlive its use.
+        self._texts, hashes = Texts(texts.array), _hashes(texts)
+        self._order = np.argsort(hashes)
+        self._hashes = hashes[self._order]
+
+    def positions(self, text: str) -> list[int]:
+        """Of each that equals it, in order."""
+        return [n for n in self.candidates(text).tolist() if self._texts[n] == text]
+
+    def candidates(self, text: str) -> Indices:
+        """The `positions`, and very rarely those of other texts."""
+        start = end = int(self._hashes.searchsorted(own := hash(text)))
+        if self._hashes[start + 1 : start + 2].tolist() == [own]:
+            return np.sort(self._order[start : self._hashes.searchsorted(own, "right")])
+        return self._order[start : end + (self._hashes[start : start + 1].tolist() == [own])]
+
+    def find(self, wanted: Texts) -> Indices:
+        """For each, the position of one that equals it, or -1."""
+        if not len(self._texts):
+            return np.full(len(wanted), -1)
+        hashes = _hashes(wanted)
+        places = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
+        found, is_near = self._order[places], self._hashes[places] == hashes
+        is_equal = self._texts.take(found).equal(wanted)
+        found[~is_equal] = -1
+        for item in np.flatnonzero(is_near & ~is_equal).tolist():
+            found[item] = next(iter(self.positions(wanted[item])), -1)
+        return found  # type: ignore[no-any-return]
+
+    def may_repeat(self) -> Mask:
+        """True for each text that another equals, and very rarely for one more."""
+        is_next = self._hashes[1:] == self._hashes[:-1]
+        found = np.zeros(len(self._hashes), np.bool_)
+        found[self._order[1:][is_next]] = found[self._order[:-1][is_next]] = True
+        return found
+
+
+def _hashes(texts: Texts) -> Indices:
+    return np.fromiter(map(hash, texts), np.int64, len(texts))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _encoded(texts: Sequence[str]) -> pa.Array:
+    try:
+        return pa.array(texts, pa.large_binary())
+    except UnicodeError:
+        return pa.array(map(_bytes, texts), pa.large_binary())
+
+
+def _from_buffers(bounds: Indices, data: npt.NDArray[Any]) -> Texts:
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
+    return Texts(pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers))
+
+
+def _mask(flags: pa.Array) -> Mask:
+    return flags.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]

@@ -1,0 +1,87 @@
+"""Large arrays of the plan lie in temporary files, and are in memory only while they are used."""
+
+import mmap
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from cocoshard.base.errors import StorageError
+
+SPILLED_BYTES = 7_500_000
+
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+class Spool:
+    """An array that is made a piece at a time."""
+
+    def __init__(self, dtype: npt.DTypeLike) -> None:
+        self._dtype, self.length = np.dtype(dtype), 0
+        self._pieces: list[npt.NDArray[Any]] = [np.zeros(0, dtype)]
+        self._file: IO[bytes] | None = None
+
+    def add(self, values: npt.NDArray[Any]) -> None:
+        self._pieces.append(np.ascontiguousarray(values, self._dtype))
+        self.length += len(values)
+        if self.length * self._dtype.itemsize < SPILLED_BYTES:
+            return
+        try:
+            if not self._file:
+                # It has no name, so nothing can cut it short under its map, or leave it behind.
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, _close, self._file)
+            self._file.writelines(piece.data for piece in self._pieces)
+            self._file.flush()
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write in the temporary folder: {error.strerror}. A large source needs "
+                "room there; set TMPDIR to a folder that has some."
+            ) from error
+        self._pieces.clear()
+
+    def finish(self) -> npt.NDArray[Any]:
+        if not self._file:
+            return np.concatenate(self._pieces)
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with _lock:
+            _maps.add(mapped)
+        return np.frombuffer(mapped, self._dtype)
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # On a full disk, which has been reported.
+        file.close()
+
+
+def spilled(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    if values.nbytes < SPILLED_BYTES:
+        return values
+    spool = Spool(values.dtype)
+    spool.add(values)
+    return spool.finish()
+
+
+def gathered(values: npt.NDArray[Any], positions: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """`values[positions]`, spilled if it is large, and then never whole in memory."""
+    step = SPILLED_BYTES // 8
+    if len(positions) <= step:
+        return values[positions]  # type: ignore[no-any-return]
+    spool = Spool(values.dtype)
+    for start in range(0, len(positions), step):
+        spool.add(values[positions[start : start + step]])
+    unload()
+    return spool.finish()
+
+
+def unload() -> None:
+    """Give back the memory of all that is spilled. Whatever is needed again comes back unasked."""
+    with _lock:
+        maps = list(_maps)
+    for mapped in maps if hasattr(mmap, "MADV_DONTNEED") else ():
+        mapped.madvise(mmap.MADV_DONTNEED)
