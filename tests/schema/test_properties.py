@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import cocoshard
+from cocoshard.schema import objects
 from cocoshard.schema.fields import RecordReader, parse_record
+from cocoshard.schema.polygons import Polygons
 from support.readers import raw_rows
 from support.roundtrip import build_folder, round_trip
 from support.sources import annotation, coco, image, picture, write_files
@@ -132,6 +134,7 @@ def test_the_fast_path_equals_the_general_one(tmp_path_factory, files):
             "read",
             lambda self, texts, name: [self.convert(parse_record(t, name)) for t in texts],
         )
+        patch.setattr(objects, "needs_no_polygons", lambda *_: False)
         general = build_drawn(tmp_path_factory, files)
     assert repr(fast.rows) == repr(general.rows)
     assert fast.result.details == general.result.details
@@ -155,10 +158,10 @@ POSE = {"keypoints": [1, 2, 2], "num_keypoints": 1}
 @pytest.mark.parametrize("indent", [None, 4])
 def test_real_files_take_the_fast_path(tmp_path, changes, indent):
     called = set()
-    objects = [annotation(n, 1, **change) for n, change in enumerate(changes)]
+    records = [annotation(n, 1, **change) for n, change in enumerate(changes)]
     files = {
-        "coco.json": coco([image(1)], objects),
-        "keypoints.json": coco([image(1)], [objects[1] | POSE]),
+        "coco.json": coco([image(1)], records),
+        "keypoints.json": coco([image(1)], [records[1] | POSE]),
         "captions.json": coco([image(1)], [{"id": 1, "image_id": 1, "caption": "a"}]),
     }
     texts = {name: json.dumps(data, indent=indent) for name, data in files.items()}
@@ -168,4 +171,5 @@ def test_real_files_take_the_fast_path(tmp_path, changes, indent):
     finally:
         threading.setprofile(None)
     assert RecordReader.read.__code__ in called
+    assert (Polygons.read.__code__ in called) == any(c.get("segmentation") for c in changes)
     assert RecordReader.convert.__code__ not in called

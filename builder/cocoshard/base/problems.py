@@ -1,12 +1,8 @@
 """Problems, which are records that were left out or doubted; and notes, which are only advice."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-
-from cocoshard.base.errors import SourceError
-from cocoshard.base.text import counted, listed, shown
 
 
 class Code(str, Enum):
@@ -98,42 +94,3 @@ def ignore_note(_note: str) -> None:
 
 def ignore_problem(_problem: Problem) -> None:
     """A `Report` for rows whose problems are reported another time."""
-
-
-def count_by_code(problems: Iterable[Problem]) -> dict[str, int]:
-    return dict(Counter(problem.code for problem in problems).most_common())
-
-
-def require_none(problems: Sequence[Problem]) -> None:
-    """What `--strict` does."""
-    if problems:
-        raise SourceError(
-            f"--strict: found {counted(len(problems), 'problem')}, so nothing was written. "
-            f"Mend the source, or go on without --strict.\n{summarize(problems)}"
-        )
-
-
-def summarize(problems: Iterable[Problem], examples: int = 3) -> str:
-    """A few lines a code, never one line a record."""
-    groups: dict[str, list[Problem]] = {}
-    for problem in problems:
-        groups.setdefault(problem.code, []).append(problem)
-    lines = []
-    for code, group in sorted(groups.items(), key=lambda item: -len(item[1])):
-        lines.append(f"{code}: {len(group):,}")
-        if code == Code.CLASS_MISSING_FROM_SPLIT:
-            lines += _line_for_each_split(group)
-            continue
-        lines += [f"  {problem}" for problem in group[:examples]]
-        if len(group) > examples:
-            lines.append(f"  ... and {len(group) - examples:,} more")
-    return "\n".join(lines)
-
-
-def _line_for_each_split(missing_classes: Iterable[Problem]) -> Iterator[str]:
-    by_split: dict[str | None, list[Problem]] = {}
-    for problem in missing_classes:
-        by_split.setdefault(problem.split, []).append(problem)
-    for first, *rest in by_split.values():
-        names = listed((shown(problem.id) for problem in (first, *rest)), 4)
-        yield f"  {first.message.replace(shown(first.id), names, 1)}"

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from cocoshard.base.errors import StorageError
-from cocoshard.base.problems import summarize
+from cocoshard.base.problem_log import summarize
 from cocoshard.base.text import counted
 
 _MOST_CLASSES = 20
@@ -35,7 +35,7 @@ def show(result: Any, as_json: bool, text: str) -> None:
 
 def warn(result: Any, quiet: bool) -> None:
     """A result's problems and notes."""
-    problems = getattr(result, "details", ())
+    problems = vars(result).get("details", ())  # Not unpacked, since there may be millions.
     tell([summarize(problems)] if problems else [], quiet)
     tell((f"Note: {note}" for note in getattr(result, "notes", ())), quiet)
 

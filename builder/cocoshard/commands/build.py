@@ -20,7 +20,8 @@ from cocoshard.base.options import (
     takes_options,
     worker_count,
 )
-from cocoshard.base.problems import Problem, count_by_code
+from cocoshard.base.problem_log import AsTuple, count_by_code
+from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
 from cocoshard.dataset.manifest import Format
 from cocoshard.pipeline.building import run_build
@@ -80,6 +81,9 @@ class BuildResult:
     columns_added: tuple[str, ...] = ()
     columns_removed: tuple[str, ...] = ()
     summary: str = ""
+
+
+BuildResult.details = AsTuple()  # type: ignore[assignment]
 
 
 @takes_options
@@ -158,7 +162,7 @@ def result_of(outcome: BuildOutcome) -> BuildResult:
         size=sum(file.size for shard in shards for file in shard.files.values()),
         problems=count_by_code(outcome.problems),
         problems_file=f"{url.rstrip('/')}/{manifest.attachments['problems'].path}",
-        details=tuple(outcome.problems),
+        details=outcome.problems,  # type: ignore[arg-type]
         notes=tuple(outcome.notes),
         inputs={
             found.split: {

@@ -12,7 +12,8 @@ from cocoshard.base.options import (
     StorageOptions,
     takes_options,
 )
-from cocoshard.base.problems import Problem, count_by_code, require_none
+from cocoshard.base.problem_log import count_by_code, require_none
+from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
 from cocoshard.join.source import no_rows_error
 from cocoshard.join.splits import missing_classes

@@ -19,7 +19,8 @@ from cocoshard.base.options import (
     takes_options,
     worker_count,
 )
-from cocoshard.base.problems import Problem, count_by_code
+from cocoshard.base.problem_log import count_by_code
+from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.dataset.opening import open_dataset
@@ -119,7 +120,7 @@ def export(
             settings = BuildSettings(("parquet",), worker_count(None), strict=strict, quiet=quiet)
             built = run_build(lambda: listing, folder, None, settings)
             opened, where = open_dataset(folder, None), ()
-            notes, problems = built.notes, built.problems
+            notes, problems = built.notes, list(built.problems)
         request = Request(task or "detect", notes.append, Counter())
         chosen = ChosenRows(opened, split, where)
         rows = write_export(chosen, layout, destination, not no_images, request)

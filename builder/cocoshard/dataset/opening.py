@@ -13,25 +13,25 @@ from msgspec.structs import replace
 
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
-from cocoshard.base.problems import Problem
+from cocoshard.base.problem_log import Problems, StoredProblem
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import listed
-from cocoshard.base.values import dumps, loads
+from cocoshard.base.values import loads
 from cocoshard.dataset import paths
 from cocoshard.dataset.commits import latest_generation, read_commit, read_latest
 from cocoshard.dataset.features import schema_of
 from cocoshard.dataset.manifest import File, Manifest, Shard, checksum
 from cocoshard.dataset.row_index import SCHEMA, Indexing, RowIndexer, decode_index
 from cocoshard.dataset.shard_reader import ShardReader
+from cocoshard.dataset.shard_writer import measure
 from cocoshard.dataset.versions import VersionStore, find_version
 from cocoshard.files.listing import is_single_file
+from cocoshard.files.tree import BLOCK_BYTES
 from cocoshard.schema.restore import Restorer
+from cocoshard.storage.faults import explained
 from cocoshard.storage.hub_address import find_address, token_in
 from cocoshard.storage.locations import open_store, path_text
 from cocoshard.storage.store import Store
-
-# A problem, with the key of the shard that found it if one did.
-StoredProblem = tuple[Problem, str | None]
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,14 @@ class Dataset:
     def attachment(self, kind: str) -> bytes:
         file: File = self.manifest.attachments[kind]
         data = self.store.read(file.path)
-        if checksum(data) != file.checksum:
+        self._require_intact(file, checksum(data))
+        return data
+
+    def _require_intact(self, file: File, found: str) -> None:
+        if found != file.checksum:
             raise DatasetError(
                 f"{self.store.locate(file.path)} is damaged. Delete it, and build again."
             )
-        return data
 
     def tables(self) -> Any:
         return loads(self.attachment("tables"))
@@ -74,12 +77,18 @@ class Dataset:
         return self.attachment("contact-sheet") if has_one else None
 
     def problems(self) -> list[StoredProblem]:
-        lines = map(loads, self.attachment("problems").splitlines())
-        return [
-            (Problem(**{k: v for k, v in line.items() if k != "shard"}), line.get("shard"))
-            for line in lines
-        ]
+        return list(self.problem_log().stored())
 
+    def problem_log(self) -> Problems:
+        file = self.manifest.attachments["problems"]
+        if file.size <= BLOCK_BYTES:
+            return Problems.parse(self.attachment("problems").splitlines())
+        with explained("read", self.store.locate(file.path)), self.store.open(file.path) as lines:
+            self._require_intact(file, measure(lines)[1])
+            lines.seek(0)
+            return Problems.parse(lines)
+
+    @cached_property
     def stored_index(self) -> pa.Table | None:
         """None if it is lost, or if the dataset is from before there was one."""
         with suppress(DatasetError, MissingFileError):
@@ -91,7 +100,7 @@ class Dataset:
     @cached_property
     def row_index(self) -> pa.Table:
         """Without a stored one, it is made from the shards that can be read."""
-        if (stored := self.stored_index()) is not None:
+        if (stored := self.stored_index) is not None:
             return stored
         tables, indexing = [SCHEMA.empty_table()], self.indexing()
         for split, shards in self.manifest.splits().items():
@@ -131,19 +140,6 @@ class Dataset:
 
     def schema(self) -> pa.Schema:
         return schema_of(self.manifest.features)
-
-
-def encode_problems(problems: Sequence[StoredProblem]) -> bytes:
-    # Without these two where they are empty, so that format version 1 stays as it is.
-    lines = (
-        {
-            k: v
-            for k, v in (vars(problem) | {"shard": key}).items()
-            if v or k not in ("source", "shard")
-        }
-        for problem, key in problems
-    )
-    return "".join(f"{dumps(line)}\n" for line in lines).encode()
 
 
 def open_dataset(location: PathLike, storage_options: StorageOptions) -> Dataset:

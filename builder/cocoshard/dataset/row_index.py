@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
@@ -175,10 +176,14 @@ def decode_index(data: bytes) -> pa.Table:
 
 def copies_across_splits(index: pa.Table) -> Iterator[tuple[Record, Record]]:
     """The `NAMING` columns of each row whose image an earlier split has too, and of that row."""
-    splits, firsts, pairs = index["split"].to_pylist(), dict[bytes, int](), []
-    for row, content in enumerate(index["image_hash"].to_pylist() if len(set(splits)) > 1 else ()):
-        if splits[first := firsts.setdefault(content, row)] != splits[row]:
-            pairs.append((row, first))
-    columns = index.select(NAMING).to_pydict() if pairs else {}
-    for copy, first in pairs:
-        yield {n: c[copy] for n, c in columns.items()}, {n: c[first] for n, c in columns.items()}
+    if len(index["split"].unique()) < 2:
+        return
+    splits, contents = (
+        index[name].combine_chunks().dictionary_encode().indices.to_numpy()
+        for name in ("split", "image_hash")
+    )
+    firsts = np.unique(contents, return_index=True)[1][contents]
+    copies, named = np.flatnonzero(splits[firsts] != splits), index.select(NAMING)
+    for start in range(0, len(copies), 10_000):
+        rows = copies[start : start + 10_000]
+        yield from zip(*(named.take(own).to_pylist() for own in (rows, firsts[rows])), strict=True)

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import features_of, schema_of
 from cocoshard.dataset.manifest import AddedSource, Origin, Shard, StoredSourceOptions
-from cocoshard.dataset.opening import Dataset, StoredProblem
+from cocoshard.dataset.opening import Dataset
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.merged import merged_name, to_own
 
@@ -37,8 +38,9 @@ class SourceView(Dataset):
     def tables(self) -> Any:
         return own_tables(self.whole.tables(), self.name)
 
-    def problems(self) -> list[StoredProblem]:
-        return [stored for stored in self.whole.problems() if stored[0].source == self.name]
+    def problem_log(self) -> Problems:
+        stored = self.whole.problem_log().stored()
+        return Problems.of_stored(pair for pair in stored if pair[0].source == self.name)
 
 
 def source_views(dataset: Dataset) -> dict[str, SourceView]:

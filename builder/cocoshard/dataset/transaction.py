@@ -1,10 +1,11 @@
 """One change to a dataset, from reading its latest commit to publishing the next."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
+import xxhash
 
 from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import CocoshardError, ConflictError, DatasetError, StorageError
@@ -12,7 +13,7 @@ from cocoshard.dataset import paths
 from cocoshard.dataset.card import Card, is_ours
 from cocoshard.dataset.commits import commit, conflict, latest_generation, read_latest
 from cocoshard.dataset.lease import Lease, is_live_lease
-from cocoshard.dataset.manifest import File, Format, Manifest, checksum
+from cocoshard.dataset.manifest import File, Format, Manifest
 from cocoshard.dataset.publish import (
     IncompleteError,
     foreign_file_error,
@@ -21,7 +22,10 @@ from cocoshard.dataset.publish import (
 )
 from cocoshard.dataset.state import state_files
 from cocoshard.dataset.versions import with_history
+from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
+
+_IN_MEMORY_BYTES = 16 << 20
 
 
 class Transaction:
@@ -70,17 +74,27 @@ class Transaction:
                 raise foreign_file_error(store, path)
 
     def attach(self, kind: str, ending: str, data: bytes) -> File:
-        """Stage a small file, unless the previous commit has the same one."""
+        return self.attach_blocks(kind, ending, lambda: [data])
+
+    def attach_blocks(self, kind: str, ending: str, blocks: Callable[[], Iterable[bytes]]) -> File:
+        """Stage a file of these blocks, unless the previous commit has the same one."""
+        hasher, size = xxhash.xxh3_128(), 0
+        for block in blocks():
+            hasher.update(block)
+            size += len(block)
         old = self.previous.attachments.get(kind) if self.previous else None
-        if old and old.checksum == checksum(data) and self.is_in_place(old):
+        if old and old.checksum == hasher.hexdigest() and self.is_in_place(old):
             return old
-        file = File(
-            paths.attachment_path(kind, ending, self.generation, checksum(data)),
-            len(data),
-            checksum(data),
-        )
-        self.note_staged([paths.staged_path(self.generation, file)])
-        self.store.write(self._staged_here[-1], data)
+        path = paths.attachment_path(kind, ending, self.generation, hasher.hexdigest())
+        file = File(path, size, hasher.hexdigest())
+        self.note_staged([staged := paths.staged_path(self.generation, file)])
+        if size <= _IN_MEMORY_BYTES:
+            self.store.write(staged, b"".join(blocks()))
+            return file
+        with self.store.workspace(paths.staging_folder(self.generation)) as folder:
+            with explained("write in", folder), open(local := f"{folder}/{kind}", "wb") as sink:
+                sink.writelines(blocks())
+            self.store.put(local, staged)
         return file
 
     def note_staged(self, staged_paths: Iterable[str]) -> None:

@@ -149,7 +149,7 @@ class _Reader:
     @cached_property
     def _index(self) -> pa.Table | None:
         """Making one would read every image."""
-        return self._dataset.stored_index()
+        return self._dataset.stored_index
 
 
 def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:

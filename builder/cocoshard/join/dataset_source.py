@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.packed import Indices, Integers, Texts
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import Code
 from cocoshard.base.values import digest
 from cocoshard.dataset.features import schema_of
@@ -72,7 +73,7 @@ def read_dataset(listing: DatasetListing) -> Source:
         table_splits={},
         rows=rows,
         names_splits=list(manifest.splits()) != ["train"],
-        problems=tuple(
+        problems=Problems.of(
             problem if manifest.sources else replace(problem, source=None)
             for problem, _ in dataset.problems()
             # These were about a division, which is judged again.

@@ -1,7 +1,7 @@
 """The join: a listed source, read as far as it can be without opening an image."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.packed import Indices, Integers, Texts
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Report
 from cocoshard.base.process import gc_paused
 from cocoshard.base.spilling import Spool, gathered, spilled, unload
@@ -54,7 +55,7 @@ class Source:
     rows: Rows
     # Whether a file's name or an option names any split.
     names_splits: bool
-    problems: tuple[Problem, ...]
+    problems: Problems
     notes: tuple[str, ...]
     # The JSON files and tables that all of this was read from.
     inputs: tuple[Entry, ...]
@@ -70,7 +71,7 @@ class Source:
 
 @gc_paused()
 def read_source(listing: Listing) -> Source:
-    problems: list[Problem] = []
+    problems = Problems()
     notes: list[str] = []
     report, note = problems.append, notes.append
     annotation_files, schema = read_annotations(listing, note, report)
@@ -101,7 +102,7 @@ def read_source(listing: Listing) -> Source:
         metadata.splits,
         _rows(schema, annotation_files, files, images, metadata, kept),
         any(file.is_named for file in annotation_files),
-        tuple(problems),
+        problems,
         tuple(map(as_unicode, notes)),
         tuple(
             listing.tree.files[path]
@@ -130,13 +131,13 @@ def _distinct_object_ids(files: Sequence[AnnotationFile], images: Images) -> Ind
     return None if NO_ID in ids[:1] else spilled(ids)
 
 
-def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
-    lost = [problem for problem in problems if problem.code in LEAVES_IMAGE_OUT]
+def no_rows_error(location: str, problems: Iterable[Problem]) -> SourceError:
+    lost = Problems.of(problem for problem in problems if problem.code in LEAVES_IMAGE_OUT)
     if not lost:
         return SourceError(f"{location} lists no images, so the dataset would have no rows.")
     return SourceError(
         f"The dataset would have no rows: {counted(len(lost), 'image')} of {location} cannot be "
-        f"used, such as in {lost[0]}. If the images are elsewhere, name their folder "
+        f"used, such as in {next(iter(lost))}. If the images are elsewhere, name their folder "
         "with --images."
     )
 

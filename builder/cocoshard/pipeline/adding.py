@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, MissingFileError, NothingLeftError, UsageError
 from cocoshard.base.options import SplitOptions
+from cocoshard.base.problem_log import Problems, StoredProblem
 from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.text import listed, shown
 from cocoshard.dataset.features import features_of, schema_of
 from cocoshard.dataset.manifest import AddedSource, Manifest, converted
-from cocoshard.dataset.opening import StoredProblem
 from cocoshard.dataset.row_index import Indexing
 from cocoshard.dataset.sources import SourceView, in_folder, merged_origin, own_tables
 from cocoshard.files.entries import Entry, require_unchanged
@@ -50,7 +50,7 @@ class Addition:
         self._given = list(listings)
         self._sources, self._tables = dict(self._held.sources), dict(self._held.tables)
         self._class_names = tuple(update.old.manifest.class_names if update.old else ())
-        self._problems: list[Problem] = []
+        self._problems = Problems()
         self._listings: dict[str, Listing] = {}
         # Every class that an option may name.
         self._known = dict.fromkeys([*self._class_names, *renamed_before(update.old)])
@@ -114,8 +114,8 @@ class Addition:
     def _leave(self, previous: Manifest) -> BuildOutcome:
         return self._update.leave(previous, self._own(self._held.problems))
 
-    def _own(self, problems: Sequence[StoredProblem]) -> list[Problem]:
-        return [problem for problem, _ in problems if problem.source in self._given]
+    def _own(self, problems: Sequence[StoredProblem]) -> Problems:
+        return Problems.of(problem for problem, _ in problems if problem.source in self._given)
 
     def _read(self, name: str, listing: Listing) -> Source:
         if known := self._sources.get(name):
@@ -234,7 +234,7 @@ class Addition:
             shards,
             index,
             self._tables,
-            problems,
+            Problems.of_stored(problems),
             self._sheet(plans, gathered.shards),
             placer.groups,
         )

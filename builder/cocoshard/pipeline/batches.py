@@ -21,14 +21,15 @@ from cocoshard.schema import captions, objects, panoptic
 from cocoshard.schema.arrays import image_array, indices
 from cocoshard.schema.columns import Kind, RowSchema, SourceFile
 from cocoshard.schema.extra import note_places
-from cocoshard.schema.fields import RecordReader, parse_record
+from cocoshard.schema.fields import parse_record
 from cocoshard.schema.image_header import Header, read_header, unreadable_kind
 from cocoshard.schema.images import RowImage, image_reader, to_row
 from cocoshard.schema.matching import Part
+from cocoshard.schema.polygons import Polygons
 
 # Small enough to stay in the processor's cache. Decoded JSON is several times its text.
 _BATCH_BYTES = 5 << 20
-_JSON_GROWTH = 5
+_JSON_GROWTH = 3
 _ROW_OVERHEAD = 2000
 
 
@@ -105,7 +106,8 @@ def _to_batch(
 ) -> pa.RecordBatch:
     schema = conversion.schema
     images = _row_images(rows, image_files, conversion, report)
-    parts = _annotation_parts(rows, schema)
+    polygons = Polygons()
+    parts = _annotation_parts(rows, schema, polygons)
     labels = {name: index for index, name in enumerate(conversion.class_names)}
     paths = list(rows.image_files.paths.as_unicode())
     columns = {
@@ -115,7 +117,7 @@ def _to_batch(
         "width": pa.array([image.width for image in images], pa.int32()),
         "height": pa.array([image.height for image in images], pa.int32()),
         "objects": objects.to_column(
-            schema.objects, Kind.OBJECT, parts[Kind.OBJECT], images, labels, report
+            schema.objects, Kind.OBJECT, parts[Kind.OBJECT], images, labels, report, polygons
         ),
         **rows.read_metadata(),
     }
@@ -188,15 +190,22 @@ def _row_images(
     return images
 
 
-def _annotation_parts(rows: Rows, schema: RowSchema) -> dict[Kind, list[Part]]:
+def _annotation_parts(rows: Rows, schema: RowSchema, polygons: Polygons) -> dict[Kind, list[Part]]:
     parts: dict[Kind, list[Part]] = {kind: [] for kind in Kind}
+    files = [source.file for source in rows.files]
     for source in rows.files:
         decoded = {}
         for kind in map(Kind, np.flatnonzero(np.bincount(source.kinds)).tolist()):
             positions = np.flatnonzero(source.kinds == kind)
-            texts, reader = source.annotations.take(positions).read(), _reader(schema, kind)
-            path = source.file.path
-            records = reader.read(texts, path) if reader else [parse_record(t, path) for t in texts]
+            texts, path = source.annotations.take(positions).read(), source.file.path
+            if kind is Kind.PANOPTIC:
+                records = [parse_record(text, path) for text in texts]
+            elif kind is Kind.CAPTION:
+                records = captions.caption_reader(schema).read(texts, path)
+            elif objects.needs_no_polygons(schema.objects, source.file, files):
+                records = polygons.read(objects.polygon_reader(schema.objects), texts, path)
+            else:
+                records = objects.object_reader(schema.objects).read(texts, path)
             parts[kind].append(
                 Part(source.file, records, source.annotation_rows[positions].tolist())
             )
@@ -204,12 +213,6 @@ def _annotation_parts(rows: Rows, schema: RowSchema) -> dict[Kind, list[Part]]:
         if len(decoded) > 1:
             _note_mixed_order(source, [next(decoded[kind]) for kind in source.kinds.tolist()])
     return parts
-
-
-def _reader(schema: RowSchema, kind: Kind) -> RecordReader | None:
-    if kind is Kind.OBJECT:
-        return objects.object_reader(schema.objects)
-    return captions.caption_reader(schema) if kind is Kind.CAPTION else None
 
 
 def _note_mixed_order(source: FileRows, records: list[Record]) -> None:

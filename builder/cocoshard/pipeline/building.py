@@ -1,7 +1,7 @@
 """A build, from a listed source to a published commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
-from cocoshard.base.problems import Problem
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
@@ -24,7 +24,7 @@ from cocoshard.dataset.manifest import (
     class_counts,
     encode_manifest,
 )
-from cocoshard.dataset.opening import Dataset, StoredProblem
+from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import decode_index
 from cocoshard.files.cache import is_known_as_same, remember_as_same
 from cocoshard.files.entries import require_unchanged
@@ -103,7 +103,7 @@ class _Build:
             )
             and all(map(update.transaction.is_in_place, previous.files()))
         ):
-            return update.leave(previous, [problem for problem, _ in byproducts.stored_problems])
+            return update.leave(previous, byproducts.problems)
         prepared = prepare(self.listing, update.splitting, self.old, read)
         # Late enough that a wrong source leaves no empty repo, and before the long work.
         update.claim_output(not (update.settings.strict and prepared.problems))
@@ -115,20 +115,13 @@ class _Build:
     def _byproducts(self) -> Byproducts | None:
         """None if they are lost, and then every shard is encoded again to find them."""
         with suppress(DatasetError, MissingFileError):
-            if (old := self.old) and (index := old.stored_index()) is not None:
-                return Byproducts(old.problems(), index, old.contact_sheet())
+            if (old := self.old) and (index := old.stored_index) is not None:
+                return Byproducts(old.problem_log(), index, old.contact_sheet())
         return None
-
-    def _require_no_loss(self, index: pa.Table, problems: Sequence[Problem]) -> None:
-        if self.old and not self.update.settings.allow_loss:
-            known = []
-            with suppress(DatasetError, MissingFileError):
-                known = [problem for problem, _ in self.old.problems()]
-            require_no_loss(self.old, index, problems, known)
 
     def _write(self, prepared: Prepared, byproducts: Byproducts | None) -> BuildOutcome:
         update, source, rewriter = self.update, prepared.source, self.update.settings.rewriter
-        transaction, problems = update.transaction, list(prepared.problems)
+        transaction, problems = update.transaction, Problems.of(prepared.problems)
         update.require_no_problems(problems)
         transaction.require_room(prepared.splits, update.formats)
         require_outside(self.listing, transaction.store, source)
@@ -143,17 +136,16 @@ class _Build:
 
         shards = tuple(written.shard for written in gathered.shards)
         index = pa.concat_tables(decode_index(written.index) for written in gathered.shards)
-        problems += missing_classes(
-            class_counts(shards, names), update.splitting, source.files[0].path
-        )
-        stored_problems: list[StoredProblem] = [(problem, None) for problem in problems]
-        stored_problems += [(p, w.shard.key) for w in gathered.shards for p in w.problems]
-        problems = [problem for problem, _ in stored_problems]
+        counts = class_counts(shards, names)
+        problems.extend(missing_classes(counts, update.splitting, source.files[0].path))
+        for written in gathered.shards:
+            problems.extend(written.problems, written.shard.key)
         with update.discarding():
             update.require_no_problems(problems)
             if not any(shard.rows for shard in shards):
                 raise no_rows_error(source.location, problems)
-            self._require_no_loss(index, problems)
+            if self.old and not update.settings.allow_loss:
+                require_no_loss(self.old, index, problems)
         if byproducts and not (self.dataset or source.options.curation):
             mention_lost_files(byproducts.index, index, update.notes.append)
         origin = origin_of(
@@ -167,7 +159,7 @@ class _Build:
             shards,
             index,
             source.tables,
-            stored_problems,
+            problems,
             gathered.shards[0].sheet,
             prepared.groups,
         )
@@ -215,7 +207,7 @@ class _Build:
             "text_columns": old.text_columns,
         }
         # They are found again when their source is.
-        problems = [(problem, None) for problem, _ in contents.problems]
+        problems = Problems.of(iter(contents.problems))
         return replace(contents, shards=tuple(shards), problems=problems), more
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 from cocoshard.base.curation import Curation
 from cocoshard.base.errors import NothingLeftError
 from cocoshard.base.packed import Indices
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, ignore_problem
 from cocoshard.base.progress import progress
 from cocoshard.base.text import counted, listed, shown
@@ -53,7 +54,10 @@ def curate_source(
             f.path: (f.path.partition("/")[0] if is_grown else None, f.split) for f in source.files
         }
         tables, merges = curate_tables(source.tables, homes, curation)
-        source = replace(source, problems=(*source.problems, *_merged_keypoints(source, curation)))
+        source = replace(
+            source,
+            problems=Problems.of(chain(source.problems, _merged_keypoints(source, curation))),
+        )
         curators.append(Curator(curation, source.class_names, merges))
         names = curation.classes or renamed_classes(source.class_names, curation)
         source = replace(source, class_names=names, tables=tables)
@@ -133,7 +137,9 @@ class _Survey:
         return replace(
             source,
             rows=source.rows.take(np.flatnonzero(stays)),
-            problems=tuple(p for p in source.problems if p not in gone and not self._is_mended(p)),
+            problems=Problems.of(
+                p for p in source.problems if p not in gone and not self._is_mended(p)
+            ),
             notes=(*source.notes, *self._notes()),
         )
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.options import PathLike, SourceOptions, SplitOptions, StorageOptions
-from cocoshard.base.problems import Problem, require_none, summarize
+from cocoshard.base.problem_log import Problems, require_none, summarize
 from cocoshard.base.values import Record, digest
 from cocoshard.base.version import VERSION
 from cocoshard.dataset.features import IMAGE_COLUMNS
@@ -154,7 +154,7 @@ class LiveSource:
 
 
 def _batches(rows: Rows, conversion: Conversion, strict: bool) -> Iterator[pa.RecordBatch]:
-    problems: list[Problem] = []
+    problems = Problems()
     for batch in to_batches(rows, conversion, problems.append):
         if strict:
             require_none(problems)
@@ -176,7 +176,7 @@ def examples(piece: Piece) -> Iterator[tuple[str, Record]]:
         yield str(number), row
 
 
-def _announce(problems: Sequence[Problem], strict: bool, notes: Iterable[str] = ()) -> None:
+def _announce(problems: Problems, strict: bool, notes: Iterable[str] = ()) -> None:
     if strict:
         require_none(problems)
     if problems:

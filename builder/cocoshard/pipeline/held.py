@@ -9,11 +9,12 @@ import msgspec
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.problem_log import StoredProblem
 from cocoshard.base.values import Record, dumps
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.manifest import AddedSource, Shard
-from cocoshard.dataset.opening import Dataset, StoredProblem
+from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import SCHEMA, decode_index
 from cocoshard.dataset.sources import in_folder
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
@@ -93,14 +94,14 @@ class Held:
         """As when an export was only downloaded again, which is no reason for a version."""
         return (
             not self.built_source
-            and _essence(contents.shards, sources, contents.problems)
+            and _essence(contents.shards, sources, contents.problems.stored())
             == _essence(self.shards, self.sources.values(), self.problems)
             and dumps(contents.tables) == dumps(self.tables)
         )
 
 
 def _essence(
-    shards: Sequence[Shard], sources: Iterable[AddedSource], problems: Sequence[StoredProblem]
+    shards: Sequence[Shard], sources: Iterable[AddedSource], problems: Iterable[StoredProblem]
 ) -> object:
     files = [(shard.split, shard.files) for shard in shards if shard.rows]
     origins = [

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,11 +13,11 @@ import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.packed import Indices
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.progress import Advance, progress
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset import paths
 from cocoshard.dataset.manifest import Format, Shard
-from cocoshard.dataset.opening import StoredProblem
 from cocoshard.dataset.row_index import encode_index
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.join.rows import Rows
@@ -45,7 +44,7 @@ _SMALLEST_WANTED = 48_000_000
 class Byproducts:
     """What the last commit's shards produced beside their files."""
 
-    stored_problems: list[StoredProblem]
+    problems: Problems
     index: pa.Table
     sheet: bytes | None
 
@@ -149,9 +148,6 @@ def gather_shards(
 def _from_last_commit(
     transaction: Transaction, plans: Sequence[ShardPlan], byproducts: Byproducts
 ) -> dict[ShardPlan, ShardResult]:
-    problems = defaultdict(list)
-    for problem, key in byproducts.stored_problems:
-        problems[key].append(problem)
     old, start = {}, 0
     for shard in transaction.previous.shards if transaction.previous else ():
         old[shard.split, shard.label, shard.key] = shard, byproducts.index.slice(start, shard.rows)
@@ -159,7 +155,10 @@ def _from_last_commit(
     pairs = ((plan, old.get((plan.split, plan.label, plan.key))) for plan in plans)
     return {
         plan: ShardResult(
-            found[0], tuple(problems[plan.key]), encode_index(found[1]), byproducts.sheet
+            found[0],
+            byproducts.problems.found_by(plan.key),
+            encode_index(found[1]),
+            byproducts.sheet,
         )
         for plan, found in pairs
         if found and _is_usable(transaction, found[0], plan)

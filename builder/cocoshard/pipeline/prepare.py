@@ -10,7 +10,8 @@ import pyarrow as pa
 from cocoshard.base.curation import Curation
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.packed import Indices, Texts
-from cocoshard.base.problems import Note, Problem, Report
+from cocoshard.base.problem_log import Problems
+from cocoshard.base.problems import Note, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
@@ -48,7 +49,7 @@ class Prepared:
     splits: dict[str, Indices]
     # The split of every group that was ever assigned, so that none moves later.
     groups: dict[str, str]
-    problems: tuple[Problem, ...]
+    problems: Problems
     notes: tuple[str, ...]
     curators: tuple[Curator, ...]
 
@@ -138,7 +139,7 @@ def arrange(
     previous: Dataset | None = None,
 ) -> Prepared:
     """Give the curated rows their splits, and the classes their indices."""
-    problems, notes = list(source.problems), list(source.notes)
+    problems, notes = Problems.of(source.problems), list(source.notes)
     dataset = source.dataset
     if dataset and converted(dataset.manifest.splitting, SplitOptions) == splitting:
         splitting = SplitOptions()  # It is divided so already.
@@ -146,7 +147,7 @@ def arrange(
     splits, groups = assign_splits(source, splitting, settled, problems.append, notes.append)
     groups = dataset.groups() if dataset and not splitting else groups
     names = _label_map(source, previous.manifest.class_names if previous else (), notes.append)
-    return Prepared(source, names, splits, groups, tuple(problems), tuple(notes), curators)
+    return Prepared(source, names, splits, groups, problems, tuple(notes), curators)
 
 
 def _label_map(source: Source, existing: Sequence[str], note: Note) -> tuple[str, ...]:

@@ -2,20 +2,21 @@
 
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.errors import SourceError
+from cocoshard.base.errors import DatasetError, MissingFileError, SourceError
 from cocoshard.base.options import SplitOptions
+from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import Code, Note, Problem
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset.manifest import Manifest, Origin, StoredSourceOptions, converted
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import IndexedRows
 from cocoshard.files.listing import Listing
 
 _LOSSES = (Code.MISSING_IMAGE, Code.AMBIGUOUS_IMAGE, Code.UNREADABLE_IMAGE, Code.UNREADABLE_PATH)
@@ -62,33 +63,35 @@ def mention_forgotten_options(
         )
 
 
-def require_no_loss(
-    old: Dataset, index: pa.Table, problems: Sequence[Problem], known: Iterable[Problem]
-) -> None:
+def require_no_loss(old: Dataset, index: pa.Table, problems: Problems) -> None:
     """Refuse to lose over half of a split to files that the source should have, and does not.
 
-    `known` are the last commit's problems. Rows that the source no longer lists go on purpose.
+    Rows that the source no longer lists go on purpose.
     """
-    seen = {(p.code, p.split, p.id or p.file) for p in known}
-    causes = [
-        p for p in problems if p.code in _LOSSES and (p.code, p.split, p.id or p.file) not in seen
-    ]
-    if not causes:
+    if not any(problems.having(_LOSSES)):
         return
-    rows, kept = IndexedRows.of(old.row_index), set(index["path"].to_pylist())
-    gone: dict[str, list[str]] = defaultdict(list)
-    for split, source_split, path in zip(rows.split, rows.source_split, rows.path, strict=True):
-        if path not in kept:
-            gone[split].append(source_split)
+    is_kept = pc.is_in(old.row_index["path"], index["path"].combine_chunks())
+    gone = old.row_index.select(["split", "source_split"]).filter(pc.invert(is_kept))
+    seen = set()
+    with suppress(DatasetError, MissingFileError):
+        known = old.problem_log().having(_LOSSES) if len(gone) else ()
+        seen = {(p.code, p.split, p.id or p.file) for p in known}
     for split, count in old.manifest.rows().items():
-        sources, lost = set(gone[split]), len(gone[split])
-        own = [p for p in causes if p.split is None or p.split in sources]
-        lost = lost if any(p.split is None for p in own) else min(lost, len(own))
+        own = gone.filter(pc.equal(gone["split"], split))["source_split"]
+        if 2 * len(own) <= count:
+            continue
+        sources = {None, *own.unique().to_pylist()}
+        causes = [
+            p
+            for p in problems.having(_LOSSES)
+            if p.split in sources and (p.code, p.split, p.id or p.file) not in seen
+        ]
+        lost = len(own) if any(p.split is None for p in causes) else min(len(own), len(causes))
         if 2 * lost > count:
             raise SourceError(
                 f"The {split} split would lose {lost:,} of its {counted(count, 'row')}, so "
-                f"nothing was changed. The first cause is in {own[0]}. Mend the source, or go on "
-                "with --allow-loss."
+                f"nothing was changed. The first cause is in {causes[0]}. Mend the source, or go "
+                "on with --allow-loss."
             )
 
 
@@ -124,30 +127,30 @@ def require_only_copies_stay(
 def mention_lost_files(old: pa.Table, new: pa.Table, note: Note) -> None:
     """What two row indexes show of image files that the dataset no longer has."""
     if not old["path"].equals(new["path"]):
-        _mention_other_images(old, new, note)
-        _mention_retired_splits(old, new, note)
+        lost = old.filter(pc.invert(pc.is_in(old["path"], new["path"].combine_chunks())))
+        _mention_other_images(lost, new, note)
+        _mention_retired_splits(lost, new, note)
 
 
-def _mention_retired_splits(old: pa.Table, new: pa.Table, note: Note) -> None:
+def _mention_retired_splits(lost: pa.Table, new: pa.Table, note: Note) -> None:
     """A split's folder takes its annotations with it, so nothing is left to call missing."""
-    splits, paths = set(new["source_split"].to_pylist()), set(new["path"].to_pylist())
-    rows = zip(old["source_split"].to_pylist(), old["path"].to_pylist(), strict=True)
-    gone = Counter(split for split, path in rows if split not in splits and path not in paths)
+    splits = new["source_split"].unique().to_pylist()
+    gone = Counter(split for split in lost["source_split"].to_pylist() if split not in splits)
     for split, count in gone.items():
         note(f"The source no longer has the {split} split, so {counted(count, 'row')} went.")
 
 
-def _mention_other_images(old: pa.Table, new: pa.Table, note: Note) -> None:
+def _mention_other_images(lost: pa.Table, new: pa.Table, note: Note) -> None:
     """A folder of the same names may have taken a lost one's place, and only the past shows it."""
     keys = ["source_split", "file_name", "path", "image_hash"]
     before = {
         (s, name): rest
-        for s, name, *rest in zip(*old.select(keys).to_pydict().values(), strict=True)
+        for s, name, *rest in zip(*lost.select(keys).to_pydict().values(), strict=True)
     }
-    paths, changed = set(new["path"].to_pylist()), []
+    new, changed = new.filter(pc.is_in(new["file_name"], lost["file_name"].combine_chunks())), []
     for split, name, path, content in zip(*new.select(keys).to_pydict().values(), strict=True):
         old_path, old_content = before.get((split, name), (path, content))
-        if old_path not in paths and old_content != content:
+        if old_content != content:
             changed.append(f"{shown(path)} in place of {shown(old_path)}")
     if changed:
         note(

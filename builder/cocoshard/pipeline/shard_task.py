@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.packed import Indices
-from cocoshard.base.problems import Problem, Report
+from cocoshard.base.problem_log import Problems
+from cocoshard.base.problems import Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.values import Record, digest, dumps, loads
 from cocoshard.dataset import paths
@@ -126,7 +127,7 @@ class ShardPlan:
 @dataclass(frozen=True)
 class ShardResult:
     shard: Shard
-    problems: tuple[Problem, ...]
+    problems: Problems
     # Its part of the row index, encoded.
     index: bytes
     sheet: bytes | None = None
@@ -148,7 +149,7 @@ Encoder = Callable[[ShardPlan, str, Advance], ShardResult]
 def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     """Write the shard into a local folder, as one file for each format, named after the format."""
     schema = schema_of(plan.features)
-    problems: list[Problem] = []
+    problems = Problems()
     values, counts = ValueDigest(digest(plan.features)), Counts()
     indexer = RowIndexer(plan.split, plan.label, plan.indexing, plan.rows.file_keys())
     sheet_rows = None
@@ -185,7 +186,7 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     sheet = (
         sheet_rows.draw(plan.indexing.class_names, plan.sheet_tables or {}) if sheet_rows else None
     )
-    return ShardResult(shard, tuple(problems), encode_index(indexer.table()), sheet)
+    return ShardResult(shard, problems, encode_index(indexer.table()), sheet)
 
 
 def write_shard(

@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from cocoshard.base.errors import SourceError, UsageError
 from cocoshard.base.options import PathLike, SplitOptions, StorageOptions
-from cocoshard.base.problems import Note, Problem, require_none
+from cocoshard.base.problem_log import Problems, require_none
+from cocoshard.base.problems import Note
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import as_unicode, counted, flag, shown
 from cocoshard.base.values import Record, dumps
@@ -26,7 +27,7 @@ from cocoshard.dataset.manifest import (
     content_of,
     converted,
 )
-from cocoshard.dataset.opening import Dataset, StoredProblem, encode_problems, split_version
+from cocoshard.dataset.opening import Dataset, split_version
 from cocoshard.dataset.row_index import SCHEMA, copies_across_splits, encode_index
 from cocoshard.dataset.transaction import Transaction, changing
 from cocoshard.pipeline.local_runner import run_locally
@@ -69,7 +70,7 @@ class BuildOutcome:
     url: str
     manifest: Manifest
     shards_written: int
-    problems: list[Problem]
+    problems: Problems
     notes: list[str]
     changes: Changes
 
@@ -83,7 +84,7 @@ class Staged:
     shards: tuple[Shard, ...]
     index: pa.Table
     tables: Mapping[str, Record]
-    problems: Sequence[StoredProblem]
+    problems: Problems
     sheet: bytes | None
     groups: Mapping[str, str]
 
@@ -122,7 +123,7 @@ class Update:
 
         return partial(run_on_cluster, store, cluster)
 
-    def require_no_problems(self, problems: Sequence[Problem]) -> None:
+    def require_no_problems(self, problems: Problems) -> None:
         if self.settings.strict:
             require_none(problems)
 
@@ -135,7 +136,7 @@ class Update:
             self.transaction.discard()
             raise
 
-    def leave(self, previous: Manifest, problems: list[Problem]) -> BuildOutcome:
+    def leave(self, previous: Manifest, problems: Problems) -> BuildOutcome:
         """The outcome of a run that has no row to change."""
         transaction = self.transaction
         transaction.require_room(previous.splits(), self.formats)
@@ -150,7 +151,7 @@ class Update:
         return self._outcome(transaction.finish(manifest), 0, problems, changes)
 
     def commit(
-        self, action: str, contents: Staged, written: int, problems: list[Problem], **more: Any
+        self, action: str, contents: Staged, written: int, problems: Problems, **more: Any
     ) -> BuildOutcome:
         """`more` are the manifest's other fields."""
         attach, old = self.transaction.attach, self.old
@@ -158,7 +159,9 @@ class Update:
         attachments = {
             "tables": attach("tables", "json", dumps(tables).encode()),
             "rows": attach("rows", "index", encode_index(contents.index)),
-            "problems": attach("problems", "jsonl", encode_problems(contents.problems)),
+            "problems": self.transaction.attach_blocks(
+                "problems", "jsonl", contents.problems.file_blocks
+            ),
         }
         if contents.sheet:
             attachments["contact-sheet"] = attach("contact-sheet", "jpg", contents.sheet)
@@ -191,7 +194,7 @@ class Update:
         return {"max_shard_size": self.max_shard_size, "splitting": splitting, "keep": self.keep}
 
     def _outcome(
-        self, manifest: Manifest, written: int, problems: list[Problem], changes: Changes
+        self, manifest: Manifest, written: int, problems: Problems, changes: Changes
     ) -> BuildOutcome:
         store = self.transaction.store
         notes = [*self.notes, *store.notes, *manifest.origin.notes]

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import contains
 from typing import Any
 
 from cocoshard.base.options import BoxFormat, choices_of
@@ -81,8 +82,9 @@ def without_declaration(record: Record) -> Record:
 
 
 def convert_boxes(part: Part, images: Sequence[RowImage]) -> None:
-    file = part.file
-    is_plain = file.box_format == "xywh" and not file.has_rotation
+    file, is_plain = part.file, part.file.has_plain_boxes
+    if is_plain and all(map(contains, part.records, itertools.repeat("bbox"))):
+        return
     for record, row in zip(part.records, part.rows, strict=True):
         if not (is_plain and "bbox" in record):
             _convert(record, file, images[row].width, images[row].height)

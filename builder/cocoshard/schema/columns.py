@@ -120,5 +120,9 @@ class SourceFile:
     # False for a file of bare labels, and for one whose boxes are all in doubt.
     checks_boxes: bool = True
 
+    @property
+    def has_plain_boxes(self) -> bool:
+        return self.box_format == "xywh" and not self.has_rotation
+
     def usual_roles(self, kind: Kind) -> list[str]:
         return [self.role] if kind in self.usual_for else []

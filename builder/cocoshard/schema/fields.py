@@ -121,10 +121,10 @@ class RecordReader:
         try:
             structs = self._many.decode(b"[%b]" % b",".join(texts))
         except (msgspec.DecodeError, UnicodeError):
-            return [self._read_one(text, file_name) for text in texts]
+            return [self.read_one(text, file_name) for text in texts]
         return msgspec.to_builtins(structs)  # type: ignore[no-any-return]
 
-    def _read_one(self, text: bytes, file_name: str) -> Record:
+    def read_one(self, text: bytes, file_name: str) -> Record:
         try:
             return msgspec.to_builtins(self._one.decode(text))  # type: ignore[no-any-return]
         except (msgspec.DecodeError, UnicodeError):

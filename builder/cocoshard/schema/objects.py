@@ -1,8 +1,8 @@
 """Object annotations as the `objects` column, and back. Panoptic segments use it too."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import compress, count, repeat
+from itertools import chain, compress, count, repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -43,6 +43,7 @@ from cocoshard.schema.fields import (
 from cocoshard.schema.images import RowImage, derived_id
 from cocoshard.schema.label_file import THIN_SHAPES
 from cocoshard.schema.matching import Objects, Part, conflicts, match_objects
+from cocoshard.schema.polygons import PolygonReader, Polygons
 
 _BOX = Field(
     Annotated[list[Float], msgspec.Meta(min_length=4, max_length=4)],
@@ -63,6 +64,21 @@ _EDGE_TOLERANCE = 1.0
 
 @lru_cache(maxsize=8)
 def object_reader(schema: ObjectSchema) -> RecordReader:
+    return RecordReader(_fields(schema))
+
+
+@lru_cache(maxsize=8)
+def polygon_reader(schema: ObjectSchema) -> PolygonReader:
+    return PolygonReader(_fields(schema))
+
+
+def needs_no_polygons(schema: ObjectSchema, file: SourceFile, files: Iterable[SourceFile]) -> bool:
+    """Whether they only go into their column: no box depends on them, and no rival file."""
+    is_alone = all(f is file or (f.split, f.task) != (file.split, file.task) for f in files)
+    return schema.masks in ("polygons", "rle") and file.has_plain_boxes and is_alone
+
+
+def _fields(schema: ObjectSchema) -> dict[str, Field]:
     fields = {"id": id_field(schema.id), "category_id": id_field(schema.category_id)}
     fields |= {"bbox": _BOX, "area": FLOAT, "iscrowd": INT}
     if schema.image_id is not None:
@@ -71,7 +87,7 @@ def object_reader(schema: ObjectSchema) -> RecordReader:
         fields["segmentation"] = _MASK_FIELDS[schema.masks]
     if schema.keypoints:
         fields |= keypoints.FIELDS
-    return RecordReader(fields | {field.name: extra_field(field.type) for field in schema.extras})
+    return fields | {field.name: extra_field(field.type) for field in schema.extras}
 
 
 def to_column(
@@ -81,6 +97,7 @@ def to_column(
     images: Sequence[RowImage],
     labels: Mapping[str, int],
     report: Report,
+    polygons: Polygons,
 ) -> pa.StructArray:
     for part in parts:
         convert_boxes(part, images)
@@ -99,14 +116,21 @@ def to_column(
     places = _places_in_row(rows)
     for index in _unusual(schema, kind, found, columns):
         sources = [(found.files[index], found.records[index]), *found.repeats.get(index, ())]
-        image = images[found.rows[index]]
+        image, records = images[found.rows[index]], [record for _, record in sources]
+        if not (polygons.unite(records) and "bbox" in records[0] and "area" in records[0]):
+            for record in records:
+                polygons.put_back(record)
         cell, columns["extra"][index] = _settle(schema, kind, sources, image, places[index], report)
         cell["segmentation"], columns["rle"][index] = masks.to_cells(cell.get("segmentation"))
         for name, blank in blanks.items():
             columns[name][index] = cell.get(name, blank)
     pairs = zip(found.files, columns["category_id"], strict=True)
     columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
-    arrays = {name: pa.array(columns[name], item_type) for name, item_type in types.items()}
+    makers = {"segmentation": polygons.column, "bbox": _boxes}
+    arrays = {
+        name: makers[name](columns[name]) if name in makers else pa.array(columns[name], item_type)
+        for name, item_type in types.items()
+    }
     _check(arrays, columns["id"], found, rows, images, report)
     if (rows[1:] < rows[:-1]).any():
         order = pa.array(np.argsort(rows, kind="stable"))
@@ -114,6 +138,11 @@ def to_column(
     offsets = offsets_of(np.bincount(rows, minlength=len(images)).tolist())
     lists = [pa.ListArray.from_arrays(offsets, array) for array in arrays.values()]
     return pa.StructArray.from_arrays(lists, list(arrays))
+
+
+def _boxes(boxes: list[Any]) -> pa.Array:
+    numbers = np.fromiter(chain.from_iterable(boxes), np.float64, 4 * len(boxes))
+    return pa.FixedSizeListArray.from_arrays(pa.array(numbers), 4)
 
 
 def _values(records: list[Record], key: str | None, blank: Any = None) -> list[Any]:
@@ -137,7 +166,7 @@ def _unusual(
         if None in columns[name]:
             tests.append([value is None for value in columns[name]])
     if schema.masks != "none":
-        tests.append([type(mask) is not list for mask in _values(records, "segmentation")])
+        tests.append([type(mask) not in (int, list) for mask in _values(records, "segmentation")])
     if "keypoints" in columns:
         tests.append([not keypoints.is_implied(record) for record in records])
     if any(kind not in file.usual_for for file in set(found.files)):

@@ -14,6 +14,7 @@ from cocoshard.schema.columns import Kind, ObjectSchema
 from cocoshard.schema.extra import Patch, Patches, RowExtra, apply_patch, make_raw_patch
 from cocoshard.schema.images import RowImage
 from cocoshard.schema.matching import Part
+from cocoshard.schema.polygons import Polygons
 
 
 def to_columns(
@@ -51,7 +52,9 @@ def to_columns(
             images[row].extra.panoptic = found
     return {
         "panoptic_mask": image_array([m and m[0] for m in masks], [m and m[1] for m in masks]),
-        "segments": objects.to_column(schema, Kind.PANOPTIC, segment_parts, images, labels, report),
+        "segments": objects.to_column(
+            schema, Kind.PANOPTIC, segment_parts, images, labels, report, Polygons()
+        ),
     }
 
 

@@ -3,7 +3,8 @@
 Not pycocotools, whose C code trusts its input and offers no way back to the list.
 """
 
-from typing import Any
+from itertools import chain
+from operator import sub
 
 import numpy as np
 
@@ -11,16 +12,28 @@ from cocoshard.base.packed import Indices
 
 MAX_RUN = 2**32 - 1
 # A character carries five bits of a signed number, and a sixth that says more follow.
-_SHIFTS = np.arange(0, 35, 5)
+_MOST_CHARACTERS = 7
 
 
-def compress(counts: Any) -> str:
-    runs = np.array(counts, np.int64)
-    runs[3:] = runs[3:] - runs[1:-2]
-    bits = np.frexp(runs ^ (runs >> 63))[1]
-    last = (bits - bits % 5)[:, None]
-    characters = (((runs[:, None] >> _SHIFTS) & 31) + 48 + 32 * (last > _SHIFTS))[last >= _SHIFTS]
-    return str(characters.astype(np.uint8).tobytes(), "ascii")
+class _Spellings(dict[int, str]):
+    """Small numbers are remembered, and nearly all are small."""
+
+    def __missing__(self, number: int) -> str:
+        count = (~number if number < 0 else number).bit_length() // 5 + 1
+        more = [32] * (count - 1) + [0]
+        text = "".join(chr(48 + (number >> 5 * n & 31) + flag) for n, flag in enumerate(more))
+        if count <= 3:
+            self[number] = text
+        return text
+
+
+_spellings = _Spellings()
+
+
+def compress(counts: list[int]) -> str:
+    """From the fourth on, a run is written as its difference from the last but one."""
+    numbers = chain(counts[:3], map(sub, counts[3:], counts[1:]))
+    return "".join(map(_spellings.__getitem__, numbers))
 
 
 def decompress(text: str) -> Indices | None:
@@ -32,7 +45,7 @@ def decompress(text: str) -> Indices | None:
         return None
     ends = np.flatnonzero(codes < 32) + 1
     widths = np.diff(ends, prepend=0)
-    if widths.max() > len(_SHIFTS):
+    if widths.max() > _MOST_CHARACTERS:
         return None
     shifts = 5 * (np.arange(len(codes)) - np.repeat(ends - widths, widths))
     runs: Indices = np.add.reduceat((codes & 31) << shifts, ends - widths)
