@@ -26,6 +26,10 @@ class SourceError(CocoshardError):
     """The source cannot be read as it is."""
 
 
+class NoRowsError(SourceError):
+    """The source has no image that can be used."""
+
+
 class NothingLeftError(SourceError):
     """The curation options leave a source no image, or no object."""
 

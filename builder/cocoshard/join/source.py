@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.errors import SourceError
+from cocoshard.base.errors import NoRowsError, SourceError
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.packed import Indices, Integers, Texts
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Report
@@ -133,9 +133,9 @@ def _distinct_object_ids(files: Sequence[AnnotationFile], images: Images) -> Ind
 def no_rows_error(location: str, problems: Sequence[Problem]) -> SourceError:
     lost = [problem for problem in problems if problem.code in LEAVES_IMAGE_OUT]
     if not lost:
-        return SourceError(f"{location} lists no images, so the dataset would have no rows.")
-    return SourceError(
-        f"The dataset would have no rows: {counted(len(lost), 'image')} of {location} cannot be "
+        return NoRowsError(f"{location} lists no images, so it gives no rows.")
+    return NoRowsError(
+        f"{location} gives no rows: {counted(len(lost), 'image')} of it cannot be "
         f"used, such as in {lost[0]}. If the images are elsewhere, name their folder "
         "with --images."
     )

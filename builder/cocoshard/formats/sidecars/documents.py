@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from cocoshard.base.errors import SourceError
+from cocoshard.base.errors import NoRowsError, SourceError
 from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.split_names import split_order
 from cocoshard.base.temp_folder import TempFolder
@@ -191,14 +191,14 @@ class Documents:
     def _no_rows_error(self) -> SourceError:
         where = self._listing.location
         if not self._lost:
-            return SourceError(
+            return NoRowsError(
                 f"{where} has no {self._form} label files (*{self._ending}) with images. "
                 "Check the path and --source-format."
             )
         is_missing = any(problem.code == Code.MISSING_IMAGE for problem in self._lost)
         remedy = f"If the images are elsewhere, name their folder with {flag('--images', 'DIR')}."
-        return SourceError(
-            f"The dataset would have no rows: {counted(len(self._lost), 'label file')} of {where} "
+        return NoRowsError(
+            f"{where} gives no rows: {counted(len(self._lost), 'label file')} of it "
             f"cannot be used, such as {self._lost[0]}. {remedy if is_missing else 'Mend them.'}"
         )
 
