@@ -62,11 +62,15 @@ def add(as_json: bool, **options: Any) -> None:
 def _show_build(verb: str, result: Any, as_json: bool, quiet: bool) -> None:
     warn(result, quiet)
     where = f", listed in {result.problems_file}" if result.problems else ""
+    # Or a mistyped name would seem to have been added to.
+    new = " (a new dataset)" * (
+        verb != "Built" and result.version == 1 and result.shards_written > 0
+    )
     undo = " (cocoshard restore undoes this)" * any("To undo" in note for note in result.notes)
     show(
         result,
         as_json,
-        f"{verb} {result.output}\n"
+        f"{verb} {result.output}{new}\n"
         f"  {rows_by_split(result.rows)}, {counted(result.objects, 'object')}\n"
         f"{_input_lines(result.inputs)}"
         f"  {counted(result.shards_written, 'shard')} written, {result.shards_reused:,} reused, "

@@ -1,9 +1,11 @@
 """`cocoshard add`."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from typing_extensions import Unpack
@@ -22,14 +24,18 @@ from cocoshard.base.progress import silenced
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import shown
 from cocoshard.commands.build import FORMATS, BuildResult, parse_settings, result_of
+from cocoshard.dataset import paths
 from cocoshard.dataset.sources import source_views
+from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
+from cocoshard.pipeline.add_notes import refusing
 from cocoshard.pipeline.adding import Addition
 from cocoshard.pipeline.dask_runner import connected
 from cocoshard.pipeline.source_names import default_name, require_usable
-from cocoshard.pipeline.sources import open_source
+from cocoshard.pipeline.sources import open_source, source_dataset
 from cocoshard.pipeline.updating import run_update
+from cocoshard.storage.hub_address import find_address
 
 
 @takes_options
@@ -77,6 +83,8 @@ def add(
         raise UsageError(f"--to-split: {to_split!r} is not a name. Give one such as test.")
     split = None if to_split is None else split_name(str(to_split))
     settings = parse_settings(format, max_shard_size, workers, keep, keywords)
+    _require_dataset_first(dataset, given[-1], options, storage_options)
+    notes = _place_notes(dataset)
     with silenced(quiet), connected(scheduler) as cluster:
         settings = replace(
             settings, strict=strict, cluster=cluster, quiet=quiet, allow_loss=allow_loss
@@ -89,7 +97,7 @@ def add(
                 update, _listings(given, name, options, storage_options), split
             ).run(),
         )
-    return result_of(outcome)
+    return result_of(replace(outcome, notes=[*notes, *outcome.notes]))
 
 
 def _as_list(sources: Any, name: str | None) -> list[Any]:
@@ -101,13 +109,38 @@ def _as_list(sources: Any, name: str | None) -> list[Any]:
     return given
 
 
+def _require_dataset_first(
+    dataset: PathLike, last: Any, options: SourceOptions, storage: StorageOptions
+) -> None:
+    """`build` takes the two in the other order, which here would write into the user's export."""
+    if not (isinstance(dataset, str | os.PathLike) and os.path.exists(dataset)):
+        return
+    place = Path(dataset)
+    if (place / paths.COMMITS).exists() or not source_dataset(last, options, storage):
+        return
+    if place.is_file() or any(file.suffix.lower() in IMAGE_ENDINGS for file in place.rglob("*")):
+        raise UsageError(
+            f"{last} is a dataset, and {dataset} is not. The dataset comes first: cocoshard add "
+            "DATASET SOURCE. To start a new dataset from it, name a new folder."
+        )
+
+
+def _place_notes(dataset: PathLike) -> list[str]:
+    """The commands that only read would have taken this name for a repo."""
+    address = find_address(dataset)
+    if not (address and address.is_guess):
+        return []
+    return [f"{dataset} was made as a folder here. For a repo on the Hub, write {address.url}."]
+
+
 def _listings(
     given: Sequence[Any], name: str | None, options: SourceOptions, storage: StorageOptions
 ) -> dict[str, Listing]:
     """By name. A dataset of several sources brings each under its own."""
     found: dict[str, Listing] = {}
     for source in given:
-        listing = open_source(source, options, storage)
+        with refusing(str(source), options, len(given)):
+            listing = open_source(source, options, storage)
         parts = {name or default_name(listing.location): listing}
         if isinstance(listing, DatasetListing) and (views := source_views(listing.dataset)):
             if name:

@@ -158,7 +158,8 @@ def open_dataset(location: PathLike, storage_options: StorageOptions) -> Dataset
 def no_dataset_error(store: Store) -> DatasetError:
     return DatasetError(
         f"{store.url} is not a dataset that cocoshard built: it has no {paths.COMMITS}. "
-        "Check the path, and copy hidden folders too when you move a dataset."
+        "Check the path, and copy hidden folders too when you move a dataset. If it is a "
+        "source, `cocoshard build` makes a dataset of it."
     )
 
 

@@ -45,8 +45,10 @@ def find_version(url: str, latest: Manifest, number: int | None) -> Version:
     if found := [v for v in latest.versions if number in (None, v.number)]:
         return found[0]
     numbers = listed(map(str, [latest.generation, *(v.number for v in latest.versions)]), 20)
+    if number is None and latest.generation == 1:
+        raise DatasetError(f"{url} has no earlier version: it has not changed since it was made.")
     if number is None:
-        fault = "has no earlier version" if latest.generation == 1 else "keeps no earlier version"
+        fault = "keeps no earlier version"
     elif 0 < number < latest.generation:
         fault = f"no longer keeps version {number}"
     else:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ from cocoshard.base.problems import Note
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import dumps, id_text, loads
 from cocoshard.files.entries import Entry
+from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.metadata.cells import Convention, text_cells, typed_cells
 from cocoshard.metadata.delimited import decode_text, read_delimited, unguard_formula
 from cocoshard.metadata.workbook import WORKBOOK_STARTS, sheet_as_csv
@@ -130,7 +131,11 @@ def _plain(column: str) -> str:
 
 
 def _key_column(
-    columns: Iterable[str], name: str, key: str | None, is_key: Callable[[str], bool], remedy: str
+    columns: Mapping[str, Sequence[Any]],
+    name: str,
+    key: str | None,
+    is_key: Callable[[str], bool],
+    remedy: str,
 ) -> str:
     names = list(columns)
     if key in names:
@@ -141,9 +146,15 @@ def _key_column(
     if not names:
         raise NoKeyColumnError(f"{name} is empty. Give it a header and rows, or remove it.")
     wanted = "filename, file_name or image_id" if key is None else shown(key)
+    likely = [
+        shown(column)
+        for column, cells in columns.items()
+        if any(str(cell).strip().lower().endswith(IMAGE_ENDINGS) for cell in islice(cells, 20))
+    ]
+    hint = f" There are image names in {listed(likely, 3)}." * bool(likely)
     raise NoKeyColumnError(
         f"{name} has no column named {wanted}. Its columns are {listed(map(shown, names), 20)}. "
-        f"Name the one that says which image a row is for {remedy}."
+        f"Name the one that says which image a row is for {remedy}.{hint}"
     )
 
 

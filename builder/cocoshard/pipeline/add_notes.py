@@ -1,19 +1,25 @@
-"""What an `add` must say of rows that it did not make as a source has them."""
+"""What an `add` must say of rows that are not as a source has them, and of a source it refuses."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cocoshard.base.errors import NothingLeftError, SourceError
+from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Code, Problem
-from cocoshard.base.text import counted
+from cocoshard.base.text import counted, flag
 from cocoshard.dataset.sources import SourceView, covered_rows
 from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.placing import Arrival
 from cocoshard.schema.columns import SOURCE_NAME
+
+# Options that name files, which seldom serve two sources.
+_OWN_FILES = ("annotations", "images", "metadata")
 
 
 def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) -> Iterator[str]:
@@ -54,6 +60,36 @@ def lost_claims(
         f"it goes until {name} is added again."
         for name, count in (wanted - _claims(new)).items()
     }
+
+
+@contextmanager
+def refusing(
+    name: str, options: SourceOptions, among: int, held: pa.Table | None = None
+) -> Iterator[None]:
+    """Say which of `among` sources an error is about, and what becomes of the rows `held` of it."""
+    try:
+        yield
+    except NothingLeftError:
+        raise
+    except SourceError as error:
+        owned = _owned(held) if held else Counter()
+        if among == 1 and not owned[name]:
+            raise
+        lines = [f"Cannot add {name}. {error}"]
+        shared = [f"--{key}" for key in _OWN_FILES if getattr(options, key)]
+        if among > 1 and shared:
+            lines.append(
+                f"Each of the {among} sources is read with {' and '.join(shared)}. Add one that "
+                "needs other options alone."
+            )
+        if owned[name]:
+            lines.append(f"The dataset keeps its {counted(owned[name], 'image')} from {name}.")
+        if 0 < owned[name] < owned.total():
+            lines[-1] += (
+                " If that source is meant to be empty, take them out with: cocoshard build "
+                f"DATASET DATASET {flag('--where', f'{SOURCE_NAME}!={name}')}"
+            )
+        raise type(error)("\n".join(lines)) from error
 
 
 def _owned(index: pa.Table) -> Counter[str]:

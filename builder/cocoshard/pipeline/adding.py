@@ -1,7 +1,7 @@
 """An `add`, from listed sources to a published commit."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 import msgspec
@@ -22,7 +22,7 @@ from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import has_column
-from cocoshard.pipeline.add_notes import lost_claims, row_notes
+from cocoshard.pipeline.add_notes import lost_claims, refusing, row_notes
 from cocoshard.pipeline.held import Held
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
@@ -83,6 +83,9 @@ class Addition:
     def _report(self, name: str) -> Report:
         return lambda problem: self._problems.append(replace(problem, source=name))
 
+    def _refusing(self, name: str) -> AbstractContextManager[None]:
+        return refusing(name, self._listings[name].options, len(self._given), self._held.index)
+
     def run(self) -> BuildOutcome:
         update, previous = self._update, self._update.transaction.previous
         if previous and not self._listings and self._is_whole(previous):
@@ -112,7 +115,10 @@ class Addition:
         return previous.formats == self._update.formats and all(map(is_in_place, previous.files()))
 
     def _leave(self, previous: Manifest) -> BuildOutcome:
-        return self._update.leave(previous, self._own(self._held.problems))
+        outcome = self._update.leave(previous, self._own(self._held.problems))
+        # What a curation in place once did would read as the work of this run.
+        past = set(previous.origin.notes).difference(leak_notes(self._held.index))
+        return replace(outcome, notes=[note for note in outcome.notes if note not in past])
 
     def _own(self, problems: Sequence[StoredProblem]) -> list[Problem]:
         return [problem for problem, _ in problems if problem.source in self._given]
@@ -120,7 +126,8 @@ class Addition:
     def _read(self, name: str, listing: Listing) -> Source:
         if known := self._sources.get(name):
             listing.known_splits = {file.path: file.split for file in known.origin.files}
-        source = read_any(listing)
+        with self._refusing(name):
+            source = read_any(listing)
         self._known |= dict.fromkeys(source.class_names)
         return source
 
@@ -144,7 +151,8 @@ class Addition:
             self._note(name),
         )
         all_files = source.rows.image_files
-        source, curators = curated(source, self._known, may_lack_objects=len(self._given) > 1)
+        with self._refusing(name):
+            source, curators = curated(source, self._known, may_lack_objects=len(self._given) > 1)
         by_column = column is not None and has_column(source, column)
         prepared = arrange(source, curators, SplitOptions(column=column if by_column else None))
         prepared = replace(
@@ -271,7 +279,8 @@ class Addition:
         problems = [problem for problem, _ in stored if problem.source == name]
         unreadable = sum(problem.code == Code.UNREADABLE_IMAGE for problem in problems)
         if unreadable >= len(source.rows) and not source.dataset:
-            raise no_rows_error(source.location, problems)
+            with self._refusing(name):
+                raise no_rows_error(source.location, problems)
         if name in self._held.sources and not self._update.settings.allow_loss:
             known = [problem for problem, _ in self._held.problems if problem.source == name]
             require_only_copies_stay(name, self._held.index, index, problems, known)

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from cocoshard.base.errors import UsageError
 from cocoshard.base.options import PathLike, StorageOptions
-from cocoshard.base.text import shown
+from cocoshard.base.text import flag, shown
 
 _PREFIX = "hf://datasets/"
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
@@ -46,6 +46,11 @@ def destination(location: PathLike) -> HubAddress:
     text = os.fspath(location)
     if address := _parse(text.removeprefix(_PREFIX)):
         return address
+    if re.match(r"(?!hf:|https?:)\w+://", text):
+        raise UsageError(
+            f"{text} is not a repo on the Hub, such as ORG/NAME. To copy a dataset there, run: "
+            f"{flag('cocoshard build DATASET', text)}"
+        )
     raise UsageError(
         f"{shown(text)} does not name a dataset repo. Write it as {_PREFIX}ORG/NAME, with "
         "letters, digits and single '-', '_' or '.' in each name, and no folder after it."
