@@ -8,6 +8,7 @@ import click
 
 import cocoshard
 from cocoshard.base.text import counted, human_size, listed
+from cocoshard.cli.grouping import Command
 from cocoshard.cli.options import common_options, writing_options
 from cocoshard.cli.printing import class_table, problem_count, rows_by_split, show, warn
 
@@ -16,7 +17,7 @@ _MOST_IMAGES = 20
 _FORMATS = click.Choice(["parquet", "arrow", "both"])
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source")
 @click.argument("output")
 @click.option(
@@ -27,30 +28,38 @@ _FORMATS = click.Choice(["parquet", "arrow", "both"])
 )
 @writing_options
 def build(as_json: bool, **options: Any) -> None:
-    """Build a dataset from a source, or bring one up to date.
+    """Build a dataset from a source; or update, curate or copy one.
 
     SOURCE is COCO, YOLO, VOC or LabelMe in a folder or a zip, or any detection dataset. OUTPUT is
-    a folder, a URL such as s3://bucket/coco, or hf://datasets/ORG/NAME.
+    a folder, a URL such as s3://bucket/coco, or hf://datasets/ORG/NAME. To curate a dataset in
+    place, give it as both.
 
     \b
-    Example:
-      cocoshard build my-coco s3://bucket/coco
+    Examples:
+      cocoshard build my-coco out
+      cocoshard build out out --rename sqare=square
+      cocoshard build out s3://bucket/coco
     """
     _show_build("Built", cocoshard.build(**options), as_json, options["quiet"])
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--name", metavar="NAME", help="The source's name. [default: its folder's]")
 @click.option("--to-split", metavar="NAME", help="Put all new images in this split.")
-@click.option("--format", type=_FORMATS, help="[default: as the dataset has, or parquet]")
+@click.option(
+    "--format",
+    type=_FORMATS,
+    help="Arrow is what load_from_disk opens. [default: as the dataset has, or parquet]",
+)
 @writing_options
 def add(as_json: bool, **options: Any) -> None:
-    """Add exports to a dataset, or replace those of their names.
+    """Add sources to a dataset, or start one that will grow.
 
-    Earlier exports are not needed, and one that is unchanged is passed over. An image that two
-    have is one row, with the annotations of the later.
+    Earlier sources are not needed. One whose name the dataset has replaces those rows, or is passed
+    over if unchanged. An image that two have is one row, with the annotations of the later. The
+    options apply to every SOURCE of the run.
 
     \b
     Example:
@@ -95,11 +104,11 @@ def _input_lines(inputs: dict[str, dict[str, tuple[str, ...]]]) -> str:
     return "".join(lines[:_MOST_INPUTS]) + more * (len(lines) > _MOST_INPUTS)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @common_options
 def info(as_json: bool, **options: Any) -> None:
-    """Show a dataset's splits, classes, columns, sources and versions.
+    """Show splits, classes, columns, sources and versions.
 
     \b
     Example:
@@ -131,7 +140,7 @@ def _info_lines(result: Any) -> Iterator[str]:
         yield f"  {version['version']}: {counted(version['rows'], 'row')}{about}"
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("old")
 @click.argument("new", required=False)
 @common_options
@@ -165,9 +174,14 @@ def diff(as_json: bool, **options: Any) -> None:
     show(result, as_json, "\n".join(lines))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
-@click.option("--version", type=int, metavar="N", help="[default: the one before the latest]")
+@click.option(
+    "--version",
+    type=int,
+    metavar="N",
+    help="The version to bring back. [default: the one before the latest]",
+)
 @common_options
 def restore(as_json: bool, **options: Any) -> None:
     """Undo: make a new version of a dataset from an earlier one.

@@ -10,14 +10,12 @@ import click
 from cocoshard.base.errors import CocoshardError, UsageError
 from cocoshard.base.process import hide_pandas, keep_freed_memory, prepare_process
 from cocoshard.base.version import VERSION
+from cocoshard.cli.grouping import Group
 from cocoshard.cli.printing import printable
 from cocoshard.cli.subcommands import COMMANDS
 
 
-class _Program(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
+class _Program(Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -37,12 +35,15 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=COMMANDS,
+    groups=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(VERSION, prog_name="cocoshard")
 def program() -> None:
     """COCO data into the Hugging Face ecosystem, and out again.
+
+    A source is what a labelling tool exported: COCO, YOLO, VOC or LabelMe. A dataset is what
+    cocoshard makes of sources: Parquet that datasets.load_dataset opens.
 
     \b
     Example:

@@ -95,7 +95,11 @@ source_options = _together(
 
 
 writing_options = _together(
-    click.option("--max-shard-size", metavar="SIZE", help="[default: 500MB, or as last time]"),
+    click.option(
+        "--max-shard-size",
+        metavar="SIZE",
+        help="Cut data files at about this size. [default: 500MB, or as last time]",
+    ),
     click.option(
         "--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]"
     ),

@@ -6,13 +6,14 @@ import click
 
 import cocoshard
 from cocoshard.base.text import counted, human_size, listed
+from cocoshard.cli.grouping import Command
 from cocoshard.cli.history import add, build, diff, info, restore
 from cocoshard.cli.options import common_options, curation_options, source_options, split_options
 from cocoshard.cli.printing import class_table, problem_count, rows_by_split, show, tell, warn
 
 
-@click.command()
-@click.argument("source")
+@click.command(cls=Command)
+@click.argument("source", metavar="SOURCE|DATASET")
 @click.option(
     "--decode", is_flag=True, help="Decode every image, to find damaged ones and resized copies."
 )
@@ -21,7 +22,7 @@ from cocoshard.cli.printing import class_table, problem_count, rows_by_split, sh
 @source_options
 @common_options
 def check(as_json: bool, **options: Any) -> None:
-    """Report what a build would find, and write nothing.
+    """Report problems, and leaks between splits. Writes nothing.
 
     \b
     Example:
@@ -38,7 +39,7 @@ def check(as_json: bool, **options: Any) -> None:
     )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.option(
     "--against", metavar="SOURCE", help="Also compare every record and image with this source."
@@ -76,7 +77,7 @@ def verify(as_json: bool, **options: Any) -> None:
         raise SystemExit(1)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset", metavar="DATASET|SOURCE")
 @click.argument("dest")
 @click.option(
@@ -91,15 +92,16 @@ def verify(as_json: bool, **options: Any) -> None:
     help="What YOLO's rows hold. [default: detect]",
 )
 @click.option("--split", metavar="NAME", help="Export only this split.")
-@click.option("--no-images", is_flag=True, help="Write only the JSON and the table.")
+@click.option("--no-images", is_flag=True, help="Write only the annotations and the table.")
 @curation_options
 @source_options
 @common_options
 def export(as_json: bool, **options: Any) -> None:
-    """Write a dataset back as its source's files, or convert any source.
+    """Write the source's files again, or convert to COCO or YOLO.
 
     \b
-    Example:
+    Examples:
+      cocoshard export out ultra --layout yolo
       cocoshard export out kenya --where country=KE
     """
     result = cocoshard.export(**options)
@@ -111,7 +113,7 @@ def export(as_json: bool, **options: Any) -> None:
     show(result, as_json, text)
 
 
-@click.command("write-state")
+@click.command("write-state", cls=Command)
 @click.argument("dataset")
 @common_options
 def write_state(as_json: bool, **options: Any) -> None:
@@ -135,7 +137,7 @@ def write_state(as_json: bool, **options: Any) -> None:
     show(result, as_json, "\n".join(lines))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("folder", metavar="DIR")
 @common_options
 def sample(folder: str, storage_options: dict[str, Any], as_json: bool, quiet: bool) -> None:
@@ -155,7 +157,7 @@ def sample(folder: str, storage_options: dict[str, Any], as_json: bool, quiet: b
     )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.argument("repo", metavar="ORG/NAME")
 @click.option("--public", is_flag=True, help="Make a new repo public. [default: private]")
@@ -164,7 +166,7 @@ def push(as_json: bool, **options: Any) -> None:
     """Publish a dataset on the Hugging Face Hub.
 
     DATASET is a folder or a URL such as s3://bucket/coco. Only changed shards are uploaded. The
-    token comes from HF_TOKEN or from `hf auth login`.
+    token comes from HF_TOKEN or from `hf auth login`. To copy a dataset to S3, use build.
 
     \b
     Example:
@@ -191,7 +193,7 @@ def push(as_json: bool, **options: Any) -> None:
     )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", metavar="SOURCE|DATASET")
 @click.argument("page", metavar="PAGE.html")
 @click.option(
@@ -220,7 +222,7 @@ def preview(as_json: bool, **options: Any) -> None:
     )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", metavar="PARQUET_OR_FOLDER")
 @click.option("--output", metavar="DIR", help="Write here, and leave the input as it is.")
 @click.option("--like", metavar="DATASET", help="Take the features from this dataset.")
@@ -252,7 +254,7 @@ def repair(as_json: bool, **options: Any) -> None:
     show(result, as_json, "\n".join(lines))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option(
     "--src_root",
     required=True,
@@ -261,7 +263,11 @@ def repair(as_json: bool, **options: Any) -> None:
 )
 @click.option("--out_dir", required=True, metavar="DIR", help="Gets all-00000.parquet and so on.")
 @click.option(
-    "--rows_per_shard", type=click.IntRange(1), default=256, metavar="N", help="[default: 256]"
+    "--rows_per_shard",
+    type=click.IntRange(1),
+    default=256,
+    metavar="N",
+    help="Rows in each file. [default: 256]",
 )
 @click.option(
     "--strict_filenames",
@@ -270,9 +276,10 @@ def repair(as_json: bool, **options: Any) -> None:
 )
 @common_options
 def master(as_json: bool, **options: Any) -> None:
-    """Write the master-Parquet script's format.
+    """Write all-*.parquet, as an older one-off script did.
 
-    One row for each row of metadata.csv, with the image's bytes and its COCO as JSON text.
+    One row for each row of metadata.csv, with the image's bytes and its COCO as JSON text. Only
+    for programs that read such files already; otherwise use build.
 
     \b
     Example:
@@ -291,19 +298,10 @@ def master(as_json: bool, **options: Any) -> None:
     )
 
 
-COMMANDS = (
-    build,
-    add,
-    check,
-    info,
-    diff,
-    restore,
-    verify,
-    export,
-    write_state,
-    push,
-    preview,
-    repair,
-    master,
-    sample,
-)
+COMMANDS = {
+    "Make a dataset": (sample, build, add),
+    "Look at a source or a dataset": (check, preview, info, verify),
+    "Versions": (diff, restore),
+    "Publish and export": (push, export, write_state),
+    "Other programs' files": (repair, master),
+}
