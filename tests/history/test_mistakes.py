@@ -10,7 +10,7 @@ import cocoshard
 from cocoshard import CocoshardError
 from cocoshard.cli.main import program
 from support.sources import edit_json, snapshot, write_files
-from support.weeks import Shot, seen_in, write_week
+from support.weeks import Shot, class_names, seen_in, write_week
 
 
 @pytest.fixture
@@ -25,6 +25,12 @@ def refusal(function, *arguments, **options):
     with pytest.raises(CocoshardError) as caught:
         function(*arguments, **options)
     return str(caught.value)
+
+
+def follow(advice):
+    """Run the command that it ends with."""
+    command = advice.rpartition(": cocoshard ")[2].replace("DATASET", "out")
+    assert CliRunner().invoke(program, shlex.split(command)).exit_code == 0
 
 
 def _list_nothing(folder):
@@ -47,9 +53,18 @@ def test_an_emptied_source_is_refused_with_the_way_to_take_it_out(weeks, tmp_pat
     assert message.startswith(f"Cannot add w2. {cause}")
     assert "The dataset keeps its 2 images from w2." in message
     assert sorted(seen_in(tmp_path / "out")) == [1, 2, 3]
-    remedy = message.partition("with: cocoshard ")[2].replace("DATASET", "out")
-    assert CliRunner().invoke(program, shlex.split(remedy)).exit_code == 0
+    follow(message)
     assert sorted(seen_in(tmp_path / "out")) == [1]
+
+
+def test_a_source_that_was_taken_out_stays_out_and_says_so(weeks, tmp_path):
+    cocoshard.add("out", ["w1", "w2"])
+    cocoshard.build("out", "out", where="source_name!=w2")
+    (note,) = cocoshard.add("out", ["w1", "w2"]).notes
+    assert "took out all of its images: w2. " in note
+    assert sorted(seen_in(tmp_path / "out")) == [1]
+    cocoshard.add("out", "w2", name="w2-again")
+    assert sorted(seen_in(tmp_path / "out")) == [1, 2, 3]
 
 
 def test_the_only_source_cannot_be_taken_out(weeks, tmp_path):
@@ -100,6 +115,17 @@ def test_an_idle_add_does_not_repeat_what_a_curation_did(weeks):
     assert "relabelled 1 object" in cocoshard.build("out", "out", rename={"kat": "cat"}).notes[0]
     again = cocoshard.add("out", ["w1", "w2"])
     assert (again.version, again.notes) == (2, ())
+
+
+def test_a_class_that_a_rename_emptied_is_pointed_out_once(weeks, tmp_path):
+    cocoshard.add("out", ["w1", "w2"])
+    note = cocoshard.add("out", "w2", rename={"kat": "cat"}).notes[-1]
+    assert note.startswith("The class 'kat' has no objects now")
+    write_week(tmp_path / "w3", [Shot(4, [("kat", 1)])])
+    assert "no objects now" not in str(cocoshard.add("out", "w3", rename={"kat": "cat"}).notes)
+    assert class_names(tmp_path / "out") == ["cat", "kat"]
+    follow(note)
+    assert class_names(tmp_path / "out") == ["cat"]
 
 
 def test_a_wrong_command_names_the_right_one(weeks):

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from cocoshard.base.errors import NothingLeftError, SourceError
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Code, Problem
-from cocoshard.base.text import counted, flag
+from cocoshard.base.text import counted, flag, listed, shown
+from cocoshard.dataset.manifest import AddedSource, Shard
 from cocoshard.dataset.sources import SourceView, covered_rows
 from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
@@ -43,6 +44,31 @@ def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) 
             f"{counted(left, 'image')} of it came only as a later source's rows. `cocoshard build` "
             "copies a dataset with the earlier annotations too."
         )
+
+
+def taken_out_notes(unchanged: Iterable[AddedSource], index: pa.Table) -> Iterator[str]:
+    """Or adding such a source again would do nothing, and not say why."""
+    curated = [source.name for source in unchanged if source.origin.curation]
+    claims = _claims(index) if curated else Counter()
+    if gone := [name for name in curated if not claims[name]]:
+        yield (
+            f"Passed over, since a curation took out all of its images: {listed(gone)}. To have "
+            "such a source back, add it with another --name."
+        )
+
+
+def dead_class_notes(
+    options: SourceOptions, names: Sequence[str], old: Sequence[Shard], new: Sequence[Shard]
+) -> Iterator[str]:
+    """An add moves no class index, so a class outlives the `--rename` that emptied it."""
+    had, has = ({names[i] for s in shards for i in s.classes} for shards in (old, new))
+    for name, other in (pair for step in options.curation for pair in step.rename):
+        if name in had - has:
+            yield (
+                f"The class {shown(name)} has no objects now, and keeps its index. To remove it, "
+                "which renumbers the classes after it: cocoshard build DATASET DATASET "
+                f"{flag('--rename', f'{name}={other}')}"
+            )
 
 
 def lost_claims(

@@ -22,7 +22,13 @@ from cocoshard.files.listing import Listing
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import has_column
-from cocoshard.pipeline.add_notes import lost_claims, refusing, row_notes
+from cocoshard.pipeline.add_notes import (
+    dead_class_notes,
+    lost_claims,
+    refusing,
+    row_notes,
+    taken_out_notes,
+)
 from cocoshard.pipeline.held import Held
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
@@ -76,6 +82,8 @@ class Addition:
             self._listings[name] = listing
             if known and not isinstance(listing, DatasetListing):
                 mention_forgotten_options(known.origin, listing, self._note(name), "add")
+        unchanged = (self._sources[name] for name in listings if name not in self._listings)
+        update.notes += taken_out_notes(unchanged, self._held.index)
 
     def _note(self, name: str) -> Note:
         return lambda note: self._update.notes.append(f"{name}: {note}")
@@ -255,6 +263,9 @@ class Addition:
             listing = self._listings[arrival.name]
             for note in row_notes(arrival, listing, held.index, index):
                 self._note(arrival.name)(note)
+        if arrivals:  # All were read with the same options.
+            options = self._listings[arrivals[0].name].options
+            update.notes += dead_class_notes(options, self._class_names, held.shards, shards)
         if lost := lost_claims(held.index, index, arrivals, (p for p, _ in problems)):
             update.notes += lost.values()
             # So that they are read again, and bring those images back if they are needed.
