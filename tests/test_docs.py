@@ -1,4 +1,4 @@
-"""The README works as written, and the docs name everything that is public."""
+"""The README and the guide work as written, and the docs name everything that is public."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 
 from support.hub import hub_server
@@ -16,19 +17,55 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_readmes_commands_and_code_run(tmp_path):
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
-    assert len(blocks) >= 4
-    environment = {
-        **os.environ,
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
-    for language, code in blocks:
-        program = ["sh", "-ec"] if language == "sh" else [sys.executable, "-c"]
+def followed(page, folder, bucket):
+    """The page as it would be with the real output of its examples."""
+    with hub_server() as hub:
+        stand_ins = {
+            "/home/me": folder.resolve(),
+            "my-bucket": bucket.name,
+            "http://localhost:9000": bucket.endpoint,
+            "https://huggingface.co": hub.endpoint,
+        }
+        environment = {
+            **hub.environment(),
+            "AWS_ENDPOINT_URL": bucket.endpoint,
+            "HF_HOME": str(folder / ".huggingface"),
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONUTF8": "1",
+        }
+        script = Path(__file__).with_name("support") / "manual.py"
         done = subprocess.run(
-            [*program, code], cwd=tmp_path, env=environment, capture_output=True, text=True
+            [sys.executable, script, page, *(f"{a}={b}" for a, b in stand_ins.items())],
+            cwd=folder,
+            env=environment,
+            capture_output=True,
+            encoding="utf-8",
         )
-        assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def steady(text):
+    """Without sizes, which follow the libraries' versions, and hashes and addresses."""
+    return re.sub(r"\b([\d.]+ [kM]?B|[0-9a-f]{12,}|0x[0-9A-F]+)\b", "...", text)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md"])
+def test_the_examples_run_and_print_what_is_shown(name, bucket, tmp_path):
+    """With COCOSHARD_TEST_REWRITE=1, the page is given the real output."""
+    page = ROOT / name
+    real = followed(page, tmp_path, bucket)
+    if os.environ.get("COCOSHARD_TEST_REWRITE"):
+        page.write_text(real)
+    assert steady(page.read_text()) == steady(real)
+    # A command outside a block would not have been run.
+    assert re.findall(r"`cocoshard [a-z][^`]*`", re.sub(r"(?s)```.*?```", "", real)) == []
+
+
+def test_stock_load_dataset_gives_a_coco_folder_no_boxes(shared_sample):
+    """As the README warns."""
+    train = datasets.load_dataset(str(shared_sample), split="train")
+    assert (len(train), {*train.column_names} - {"label"}) == (24, {"image"})
 
 
 def test_everything_public_is_documented():
