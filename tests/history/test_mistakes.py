@@ -67,10 +67,13 @@ def test_a_source_that_was_taken_out_stays_out_and_says_so(weeks, tmp_path):
     assert sorted(seen_in(tmp_path / "out")) == [1, 2, 3]
 
 
-def test_the_only_source_cannot_be_taken_out(weeks, tmp_path):
+def test_taking_out_is_not_advised_for_the_only_source_or_for_another_fault(weeks, tmp_path):
     cocoshard.add("out", "w2")
     _list_nothing(tmp_path / "w2")
     assert refusal(cocoshard.add, "out", "w2").endswith("keeps its 2 images from w2.")
+    cocoshard.add("out", "w1")
+    write_files(tmp_path / "w1", {"metadata.csv": "no,key\n1,2\n"})
+    assert refusal(cocoshard.add, "out", "w1").endswith("keeps its 1 image from w1.")
 
 
 @pytest.mark.parametrize("table", ["sites.csv", "w2/sites.csv"])

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.errors import NothingLeftError, SourceError
+from cocoshard.base.errors import NoRowsError, NothingLeftError, SourceError
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Code, Problem
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset.manifest import AddedSource, Shard
 from cocoshard.dataset.sources import SourceView, covered_rows
 from cocoshard.files.listing import Listing
+from cocoshard.formats.coco.reader import NotCocoError
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.placing import Arrival
@@ -110,7 +111,7 @@ def refusing(
             )
         if owned[name]:
             lines.append(f"The dataset keeps its {counted(owned[name], 'image')} from {name}.")
-        if 0 < owned[name] < owned.total():
+        if isinstance(error, NoRowsError | NotCocoError) and 0 < owned[name] < owned.total():
             lines[-1] += (
                 " If that source is meant to be empty, take them out with: cocoshard build "
                 f"DATASET DATASET {flag('--where', f'{SOURCE_NAME}!={name}')}"
