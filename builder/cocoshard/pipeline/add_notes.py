@@ -1,19 +1,27 @@
-"""What an `add` must say of rows that it did not make as a source has them."""
+"""What an `add` must say of rows that are not as a source has them, and of a source it refuses."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cocoshard.base.errors import NoRowsError, NothingLeftError, SourceError
+from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Code, Problem
-from cocoshard.base.text import counted
+from cocoshard.base.text import counted, flag, listed, shown
+from cocoshard.dataset.manifest import AddedSource, Shard
 from cocoshard.dataset.sources import SourceView, covered_rows
 from cocoshard.files.listing import Listing
+from cocoshard.formats.coco.reader import NotCocoError
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.placing import Arrival
 from cocoshard.schema.columns import SOURCE_NAME
+
+# Options that name files, which seldom serve two sources.
+_OWN_FILES = ("annotations", "images", "metadata")
 
 
 def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) -> Iterator[str]:
@@ -39,6 +47,31 @@ def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) 
         )
 
 
+def taken_out_notes(unchanged: Iterable[AddedSource], index: pa.Table) -> Iterator[str]:
+    """Or adding such a source again would do nothing, and not say why."""
+    curated = [source.name for source in unchanged if source.origin.curation]
+    claims = _claims(index) if curated else Counter()
+    if gone := [name for name in curated if not claims[name]]:
+        yield (
+            f"Passed over, since a curation took out all of its images: {listed(gone)}. To have "
+            "such a source back, add it with another --name."
+        )
+
+
+def dead_class_notes(
+    options: SourceOptions, names: Sequence[str], old: Sequence[Shard], new: Sequence[Shard]
+) -> Iterator[str]:
+    """An add moves no class index, so a class outlives the `--rename` that emptied it."""
+    had, has = ({names[i] for s in shards for i in s.classes} for shards in (old, new))
+    for name, other in (pair for step in options.curation for pair in step.rename):
+        if name in had - has:
+            yield (
+                f"The class {shown(name)} has no objects now, and keeps its index. To remove it, "
+                "which renumbers the classes after it: cocoshard build DATASET DATASET "
+                f"{flag('--rename', f'{name}={other}')}"
+            )
+
+
 def lost_claims(
     old: pa.Table, new: pa.Table, arrivals: Sequence[Arrival], problems: Iterable[Problem]
 ) -> dict[str, str]:
@@ -54,6 +87,36 @@ def lost_claims(
         f"it goes until {name} is added again."
         for name, count in (wanted - _claims(new)).items()
     }
+
+
+@contextmanager
+def refusing(
+    name: str, options: SourceOptions, among: int, held: pa.Table | None = None
+) -> Iterator[None]:
+    """Say which of `among` sources an error is about, and what becomes of the rows `held` of it."""
+    try:
+        yield
+    except NothingLeftError:
+        raise
+    except SourceError as error:
+        owned = _owned(held) if held else Counter()
+        if among == 1 and not owned[name]:
+            raise
+        lines = [f"Cannot add {name}. {error}"]
+        shared = [f"--{key}" for key in _OWN_FILES if getattr(options, key)]
+        if among > 1 and shared:
+            lines.append(
+                f"Each of the {among} sources is read with {' and '.join(shared)}. Add one that "
+                "needs other options alone."
+            )
+        if owned[name]:
+            lines.append(f"The dataset keeps its {counted(owned[name], 'image')} from {name}.")
+        if isinstance(error, NoRowsError | NotCocoError) and 0 < owned[name] < owned.total():
+            lines[-1] += (
+                " If that source is meant to be empty, take them out with: cocoshard build "
+                f"DATASET DATASET {flag('--where', f'{SOURCE_NAME}!={name}')}"
+            )
+        raise type(error)("\n".join(lines)) from error
 
 
 def _owned(index: pa.Table) -> Counter[str]:
