@@ -11,7 +11,7 @@ from cocoshard.base.packed import Indices
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import class_names_of
-from cocoshard.dataset.row_hashes import Hashes, mixed, of_texts, views
+from cocoshard.dataset.row_hashes import Hashes, mixed, of_bytes
 from cocoshard.schema.arrays import indices
 from cocoshard.schema.widening import OBJECT_LISTS
 
@@ -127,7 +127,7 @@ class _Keys:
         keys = np.zeros(len(rows), np.uint64)
         for name in names if len(rows) else ():
             column = self._index[name].take(rows).combine_chunks()
-            own = column.to_numpy() if name in _CONTENT else of_texts(views(column.cast("binary")))
+            own = column.to_numpy() if name in _CONTENT else of_bytes(column.cast("binary"))
             keys = mixed(keys + own + np.uint64(1))
         return keys
 

@@ -69,8 +69,9 @@ def _items(member: str, lists: pa.Array) -> Hashes:
         return of_values(items)
     # Polygons and keypoints are most of the numbers, and each is hashed whole.
     runs = items.flatten() if member == "segmentation" else items
-    numbers, offsets = runs.flatten().to_numpy().view(np.uint8).data, _offsets(runs)
-    hashes = of_texts(numbers[a:b] for a, b in pairwise((8 * offsets).tolist()))
+    offsets = _offsets(runs)
+    buffers = [None, pa.py_buffer(8 * offsets), pa.py_buffer(runs.flatten().to_numpy())]
+    hashes = of_bytes(pa.Array.from_buffers(pa.large_binary(), len(runs), buffers))
     hashes *= (np.diff(offsets) > 0).astype(np.uint64)
     return _of_lists(hashes, _offsets(items)) if member == "segmentation" else hashes
 
@@ -91,9 +92,9 @@ def of_values(array: pa.Array) -> Hashes:
     if kind == pa.binary():
         return of_texts(views(array))
     if kind == pa.string():
-        hashes, is_number = of_texts(views(array)), pc.match_substring_regex(array, _NUMBER)
-        numbers = array.filter(is_number).cast(pa.float64())
-        hashes[is_number.to_numpy(zero_copy_only=False)] = of_values(numbers)
+        hashes = of_bytes(array.view(pa.binary()))
+        if len(places := _numbers_among(array)):
+            hashes[places] = of_values(array.take(places).cast(pa.float64()))
         return hashes
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return of_texts(str(value).lower().encode() for value in to_values(array))
@@ -102,6 +103,17 @@ def of_values(array: pa.Array) -> Hashes:
     if pa.types.is_integer(kind) and (is_wide := np.abs(values) > EXACT_FLOAT).any():
         hashes[is_wide] = of_texts(str(value).encode() for value in values[is_wide].tolist())
     return hashes
+
+
+def _numbers_among(texts: pa.Array) -> Indices:
+    """The expression is compiled anew each time, so the texts' ends are looked at first."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    filled, characters = np.flatnonzero(np.diff(bounds)), np.frombuffer(data or b"", np.uint8)
+    ends = characters[bounds[filled]], characters[bounds[filled + 1] - 1]
+    if len(near := filled[(ends[0] <= ord("9")) & (ends[1] <= ord("9"))]):
+        return near[pc.match_substring_regex(texts.take(near), _NUMBER).to_numpy(False)]  # type: ignore[no-any-return]
+    return near
 
 
 def _of_members(members: Iterable[tuple[str, Hashes]], count: int) -> Hashes:
@@ -123,6 +135,11 @@ def _offsets(array: pa.Array) -> Indices:
         return np.arange(len(array) + 1) * int(array.type.list_size)
     offsets: Indices = array.offsets.to_numpy().astype(np.int64)
     return offsets - int(offsets[0])
+
+
+def of_bytes(array: pa.Array) -> Hashes:
+    """For small ones, which are sooner copied than viewed."""
+    return of_texts(array.to_numpy(zero_copy_only=False))
 
 
 def of_texts(texts: Iterable[Any]) -> Hashes:

@@ -13,6 +13,10 @@ from cocoshard.dataset.manifest import Format
 
 # Far below the 300 MB that the Hub's viewer will scan, and enough for dictionaries to pay.
 ROW_GROUP_BYTES = 16 << 20
+# These hardly repeat, so a dictionary would cost time and room.
+_DISTINCT = {"image_id", "file_name", "image.path"} | {
+    f"objects.{member}.list.element" for member in ("id", "rle")
+}
 
 
 class BatchWriter(Protocol):
@@ -31,7 +35,7 @@ class _ParquetWriter:
             sink,
             schema,
             compression={path: "zstd" if path in packed else "none" for path in leaves},
-            use_dictionary=packed,
+            use_dictionary=[path for path in packed if path not in _DISTINCT],
             write_statistics=[path for path in packed if path in schema.names],
             write_page_index=True,
             write_batch_size=16384,

@@ -56,7 +56,7 @@ def assign_splits(
     own = indices(map(numbers.__getitem__, splits))
     ranks = source.rows.ids.ranks() if options else None
     order = np.argsort(own, kind="stable") if ranks is None else np.lexsort((ranks, own))
-    members = dict(zip(numbers, np.split(order, np.bincount(own).cumsum()[:-1]), strict=True))
+    members = dict(zip(numbers, np.split(order, np.bincount(own).cumsum()), strict=False))
     for split, rows in members.items():
         for row in rows[1:][np.diff(ranks[rows]) == 0].tolist() if ranks is not None else ():
             fault = f"shares its id with an image from another file, in the new {split} split"

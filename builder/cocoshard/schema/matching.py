@@ -94,13 +94,14 @@ def _overlap(a: Record, b: Record) -> tuple[float, float, float]:
     return max(across, 0) * max(down, 0), smaller, larger
 
 
-def conflicts(objects: Objects) -> Iterator[tuple[int, SourceFile, SourceFile]]:
+def conflicts(
+    parts: Sequence[Part], objects: Objects
+) -> Iterator[tuple[int, SourceFile, SourceFile]]:
     """Each row that two files of one task tell differently, as an export and its corrected copy do.
 
     Files that each add objects of their own, such as one for each class, agree.
     """
-    files = {*objects.files, *(file for later in objects.repeats.values() for file, _ in later)}
-    if len({(file.split, file.task) for file in files}) == len(files):
+    if len({(part.file.split, part.file.task) for part in parts}) == len(parts):
         return
     accounts: dict[int, dict[SourceFile, dict[int, Record]]] = defaultdict(
         lambda: defaultdict(dict)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, compress, count, repeat
+from operator import attrgetter, contains, getitem, is_, not_
 from typing import Annotated, Any
 
 import msgspec
@@ -102,7 +103,7 @@ def to_column(
     for part in parts:
         convert_boxes(part, images)
     found = match_objects(parts)
-    for row, first, later in conflicts(found):
+    for row, first, later in conflicts(parts, found):
         message = (
             f"image {images[row].id} has objects that differ from those in {first.path}; the row "
             "has those of both, so name only the newer file if one corrects the other"
@@ -114,7 +115,7 @@ def to_column(
     columns = {name: _values(found.records, name, blank) for name, blank in blanks.items()}
     columns |= {"rle": [None] * len(rows), "extra": [None] * len(rows)}
     places = _places_in_row(rows)
-    for index in _unusual(schema, kind, found, columns):
+    for index in _unusual(schema, kind, found, [part.file for part in parts], columns):
         sources = [(found.files[index], found.records[index]), *found.repeats.get(index, ())]
         image, records = images[found.rows[index]], [record for _, record in sources]
         if not (polygons.unite(records) and "bbox" in records[0] and "area" in records[0]):
@@ -124,8 +125,8 @@ def to_column(
         cell["segmentation"], columns["rle"][index] = masks.to_cells(cell.get("segmentation"))
         for name, blank in blanks.items():
             columns[name][index] = cell.get(name, blank)
-    pairs = zip(found.files, columns["category_id"], strict=True)
-    columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
+    names = map(getitem, map(attrgetter("class_names"), found.files), columns["category_id"])
+    columns["category"] = list(map(labels.__getitem__, names))
     makers = {"segmentation": polygons.column, "bbox": _boxes}
     arrays = {
         name: makers[name](columns[name]) if name in makers else pa.array(columns[name], item_type)
@@ -157,19 +158,23 @@ def _places_in_row(rows: Indices) -> list[int]:
 
 
 def _unusual(
-    schema: ObjectSchema, kind: Kind, found: Objects, columns: dict[str, list[Any]]
+    schema: ObjectSchema,
+    kind: Kind,
+    found: Objects,
+    files: Sequence[SourceFile],
+    columns: dict[str, list[Any]],
 ) -> list[int]:
     """The objects that need something derived, or an `extra`."""
     records = found.records
-    tests = [_values(records, NOTES)]
+    tests: list[Iterable[Any]] = [map(contains, records, repeat(NOTES))]
     for name in ("id", "bbox", "area", "iscrowd"):
-        if None in columns[name]:
-            tests.append([value is None for value in columns[name]])
+        tests.append(map(is_, columns[name], repeat(None)))
     if schema.masks != "none":
-        tests.append([type(mask) not in (int, list) for mask in _values(records, "segmentation")])
+        found_masks = columns.get("segmentation") or _values(records, "segmentation")
+        tests.append(map(not_, map(isinstance, found_masks, repeat((int, list)))))
     if "keypoints" in columns:
         tests.append([not keypoints.is_implied(record) for record in records])
-    if any(kind not in file.usual_for for file in set(found.files)):
+    if any(kind not in file.usual_for for file in files):
         tests.append([kind not in file.usual_for for file in found.files])
     return sorted(set(found.repeats).union(*(compress(count(), test) for test in tests)))
 

@@ -127,14 +127,15 @@ def _decode(text: bytes, lengths: Indices) -> pa.Array | Indices:
     data = np.frombuffer(text, np.uint8)
     # Above the digits lie the brackets, and the letters of exponents, `null` and the like.
     brackets = np.flatnonzero(data > ord("9"))
-    strays = brackets[(data[brackets] != _OPEN) & (data[brackets] != _CLOSE)]
+    kinds = data[brackets]
+    strays = brackets[(kinds != _OPEN) & (kinds != _CLOSE)]
     if len(strays) or b'"' in text:
         strays = np.append(strays, np.flatnonzero(data == ord('"')))
         return np.searchsorted(np.cumsum(lengths + 1), strays, "right")
     if any(space in text for space in _SPACE):
         data = np.frombuffer(text := text.translate(None, _SPACE), np.uint8)
         brackets = np.flatnonzero(data > ord("9"))
-    opens = data[brackets] == _OPEN
+    opens = kinds == _OPEN
     depths = np.cumsum(opens * 2 - 1)
     starts_list, starts_polygon = opens & (depths == 1), opens & (depths == 2)
     owners, gaps = np.cumsum(starts_list) - 1, np.diff(brackets, append=len(data)) - 1
@@ -148,16 +149,11 @@ def _decode(text: bytes, lengths: Indices) -> pa.Array | Indices:
     )
     if is_odd.any():
         return owners[is_odd]
-    # Each number now ends at a comma. Without commas and brackets they are an array of strings.
     commas = np.flatnonzero(data == ord(","))
-    numbers_before = np.searchsorted(commas, brackets)
-    gone = np.repeat(
-        np.arange(len(brackets) + 1), np.diff(numbers_before, prepend=0, append=len(commas))
-    )
-    bounds = np.zeros(len(commas) + 1, np.int64)
-    np.subtract(commas - np.arange(len(commas)), gone, out=bounds[1:])
-    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(text.translate(None, b"[],"))]
-    numbers = pa.Array.from_buffers(pa.large_string(), len(commas), buffers).cast(pa.float64())
+    ends_polygon = ~opens & (depths == 1)
+    lasts = np.searchsorted(commas, brackets[ends_polygon])
+    numbers = _numbers(text, commas, brackets, lasts, brackets[ends_polygon])
+    firsts, polygons_before = np.append(0, lasts + 1), np.cumsum(starts_polygon)[starts_list]
     values = numbers.to_numpy()
     # JSON's -0 is a whole number, and so has no sign; and a float cannot hold every large one.
     if (
@@ -165,9 +161,26 @@ def _decode(text: bytes, lengths: Indices) -> pa.Array | Indices:
         or max(values.max(), -values.min()) >= EXACT_FLOAT
     ):
         odd = np.flatnonzero((values.view(np.int64) == INT64.start) | (abs(values) >= EXACT_FLOAT))
-        return np.searchsorted(numbers_before[starts_list], odd, "right") - 1
-    polygons = _lists(numbers, numbers_before[starts_polygon])
-    return _lists(polygons, np.cumsum(starts_polygon)[starts_list])
+        return np.searchsorted(firsts[polygons_before], odd, "right") - 1
+    return _lists(_lists(numbers, firsts[:-1]), polygons_before)
+
+
+def _numbers(
+    text: bytes, commas: Indices, brackets: Indices, lasts: Indices, closings: Indices
+) -> pa.Array:
+    """Each ends at its comma, or the last of a polygon at its closing bracket.
+
+    What stands between two becomes leading zeros, and so the text is an array of strings as it is.
+    """
+    digits, bounds = np.frombuffer(bytearray(text), np.uint8), np.append(0, commas)
+    bounds[lasts + 1] = closings
+    digits[commas] = digits[brackets] = ord("0")
+    if b"-" in text:
+        signs = np.flatnonzero(digits == ord("-"))
+        digits[signs] = ord("0")
+        digits[bounds[np.searchsorted(bounds, signs, "right") - 1]] = ord("-")
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(digits)]
+    return pa.Array.from_buffers(pa.large_string(), len(commas), buffers).cast(pa.float64())
 
 
 def _lists(items: pa.Array, starts: Indices) -> pa.Array:

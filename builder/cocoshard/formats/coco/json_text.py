@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 import xxhash
 
 from cocoshard.base import limits
@@ -199,3 +200,12 @@ def _utf8_blocks(entry: Entry) -> Iterator[bytes]:
             yield text.encode(errors="surrogatepass")
     except UnicodeError:
         raise BrokenJsonError(f"{entry.path} is not readable text. Save it as UTF-8.") from None
+
+
+def hashes_in(block: bytes, starts: Indices, ends: Indices) -> npt.NDArray[np.uint64]:
+    """Of records that follow one another. Arrow cuts them out sooner than Python does."""
+    bounds = np.stack([starts, ends], 1).ravel()
+    is_record = pa.py_buffer(b"\x55" * (len(starts) // 4 + 1))
+    buffers = [is_record, pa.py_buffer(bounds), pa.py_buffer(block)]
+    pieces = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+    return hashes_of(pieces.to_numpy(zero_copy_only=False)[::2])

@@ -19,7 +19,7 @@ from cocoshard.base.spilling import Spool, unload
 from cocoshard.base.text import shown
 from cocoshard.base.values import dump_bytes, loads
 from cocoshard.formats.coco.brackets import find_brackets
-from cocoshard.formats.coco.json_text import JsonText, broken, cut, hashes_of
+from cocoshard.formats.coco.json_text import JsonText, broken, hashes_in
 from cocoshard.schema.fields import is_struct_key
 
 _OPEN_ARRAY = ord("[")
@@ -152,10 +152,9 @@ def read_chunks(
             keys, records = decoder.decode(block, int(ends[first]) - start)
         except ValueError:
             raise _first_fault(text, name, starts[first:last], ends[first:last]) from None
-        lengths = ends[first:last] - starts[first:last]
-        pieces = cut(block, (starts[first:last] - start).tolist(), lengths.tolist())
+        hashes = hashes_in(block, starts[first:last] - start, ends[first:last] - start)
         density = np.count_nonzero(np.frombuffer(block, np.uint8) > ord(" ")) / len(block)
-        yield Chunk(keys, records, hashes_of(pieces), float(density))
+        yield Chunk(keys, records, hashes, float(density))
         first, done = last, end
     if span.is_last:
         _require_gap(text, name, done, span.end - 1, b"")
