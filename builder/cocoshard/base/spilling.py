@@ -1,10 +1,11 @@
-"""Large arrays of the plan lie in temporary files, and are in memory only while they are used."""
+"""Large arrays lie in temporary files, and are in memory only while they are used."""
 
 import mmap
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
@@ -13,9 +14,11 @@ import numpy.typing as npt
 from cocoshard.base.errors import StorageError
 
 SPILLED_BYTES = 7_500_000
+# A batch's images are spilled past this, since Parquet's writer makes two copies of its own.
+HUGE_BYTES = 64 << 20
 
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-_lock = threading.Lock()
+_lock, _one_huge_copy = threading.Lock(), threading.Lock()
 
 
 class Spool:
@@ -85,3 +88,20 @@ def unload() -> None:
         maps = list(_maps)
     for mapped in maps if hasattr(mmap, "MADV_DONTNEED") else ():
         mapped.madvise(mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def copying_huge() -> Iterator[None]:
+    """For a library's call that copies what is spilled: one at a time, and the original goes."""
+    is_done = threading.Event()
+
+    def keep_unloading() -> None:
+        while not is_done.wait(0.02):
+            unload()
+
+    with _one_huge_copy:
+        threading.Thread(target=keep_unloading, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_done.set()

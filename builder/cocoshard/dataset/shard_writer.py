@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from cocoshard.base.spilling import HUGE_BYTES, copying_huge
 from cocoshard.dataset.manifest import Format
 
 # Far below the 300 MB that the Hub's viewer will scan, and enough for dictionaries to pay.
@@ -52,9 +53,11 @@ class _ParquetWriter:
             self._flush()
 
     def _flush(self) -> None:
+        is_huge = self._pending_bytes >= HUGE_BYTES
         pending, self._pending, self._pending_bytes = self._pending, [], 0
         if pending:
-            self._writer.write_table(pa.Table.from_batches(pending, self._schema))
+            with copying_huge() if is_huge else nullcontext():
+                self._writer.write_table(pa.Table.from_batches(pending, self._schema))
 
     def close(self) -> None:
         try:

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import IO, NamedTuple
 
 from cocoshard.base.errors import SourceChangedError, SourceError
+from cocoshard.base.spilling import HUGE_BYTES
 from cocoshard.files.cache import hub_copy
 from cocoshard.files.entries import Entry
 from cocoshard.files.tree import BLOCK_BYTES, is_as_listed, is_junk_folder, path_parts
@@ -67,6 +68,8 @@ class Archive:
         return f"{self.store.locate(self.name)}/{_place(entry).name}"
 
     def read(self, entry: Entry) -> bytes:
+        if entry.size >= HUGE_BYTES:  # Without its packed copy beside it.
+            return entry.read_large()
         member = _place(entry)
         end = member.offset + member.packed_size
         with self._guarded(self.locate(entry)):

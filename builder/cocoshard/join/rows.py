@@ -34,6 +34,15 @@ class FileRows:
     annotation_rows: Indices
     kinds: npt.NDArray[np.int8]
 
+    @cached_property
+    def none(self) -> "FileRows":
+        return self.take(indices(()))
+
+    def take_within(self, rows: Indices, first: int, last: int) -> "FileRows":
+        """At once if none is this file's, as with most of a thousand files."""
+        own = self.image_rows
+        return self.take(rows) if len(own) and own[0] <= last and first <= own[-1] else self.none
+
     def take(self, rows: Indices) -> "FileRows":
         images, image_rows = _belonging_to(self.image_rows, rows)
         annotations, annotation_rows = _belonging_to(self.annotation_rows, rows)
@@ -95,7 +104,7 @@ class Rows:
 
     def take(self, rows: Indices) -> "Rows":
         splits = picked(self.source_splits, rows)
-        present = set(splits)
+        present, bounds = set(splits), (int(rows.min(initial=len(self))), int(rows.max(initial=0)))
         taken = Rows(
             self.ids.take(rows),
             self.names.take(rows),
@@ -106,7 +115,9 @@ class Rows:
             {name: column.take(rows) for name, column in self.metadata.items()},
             picked(self.metadata_keys, rows),
             self.has_table_row[rows],
-            tuple(part.take(rows) for part in self.files if part.file.split in present),
+            tuple(
+                part.take_within(rows, *bounds) for part in self.files if part.file.split in present
+            ),
             self.dataset and self.dataset.take(rows),
             {name: picked(entries, rows) for name, entries in self.cell_files.items()},
         )

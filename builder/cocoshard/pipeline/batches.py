@@ -92,6 +92,7 @@ def _converted(
             kept, image_files, masks = _read_images(part, contents, report)
             part = part if len(kept) == len(part) else part.take(indices(kept))
             batch = _to_batch(part, image_files, masks, conversion, report) if kept else None
+            del image_files, masks  # The batch has its own copy.
         advance(len(positions))
         if batch is not None:
             yield positions[kept], batch
@@ -176,7 +177,7 @@ def _row_images(
     roles: dict[str, list[str]] = {}
     for part in rows.files:
         roles.setdefault(part.file.split, []).append(part.file.role)
-        records = reader.read(part.images.read(), part.file.path)
+        records = reader.read(part.images.read(), part.file.path) if len(part.images) else []
         for row, record in zip(part.image_rows.tolist(), records, strict=True):
             listings[row].append((part.file, record))
     images = []
@@ -193,7 +194,7 @@ def _row_images(
 def _annotation_parts(rows: Rows, schema: RowSchema, polygons: Polygons) -> dict[Kind, list[Part]]:
     parts: dict[Kind, list[Part]] = {kind: [] for kind in Kind}
     files = [source.file for source in rows.files]
-    for source in rows.files:
+    for source in (source for source in rows.files if len(source.kinds)):
         decoded = {}
         for kind in map(Kind, np.flatnonzero(np.bincount(source.kinds)).tolist()):
             positions = np.flatnonzero(source.kinds == kind)

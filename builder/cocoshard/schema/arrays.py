@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.packed import Indices as Indices
+from cocoshard.base.spilling import HUGE_BYTES, Spool
 from cocoshard.base.values import Record
 
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -29,9 +30,18 @@ def image_array(contents: Sequence[bytes | None], paths: Sequence[str | None]) -
         return pa.array([data and {"bytes": data, "path": path} for data, path in pairs], IMAGE)
     # One copy of the bytes; `pa.array` makes several as its buffer grows.
     present: Any = contents
-    buffers = [None, offsets_of(map(len, present)).buffers()[1], pa.py_buffer(b"".join(present))]
+    buffers = [None, offsets_of(map(len, present)).buffers()[1], pa.py_buffer(_joined(present))]
     data = pa.Array.from_buffers(pa.binary(), len(contents), buffers)
     return pa.StructArray.from_arrays([data, pa.array(paths, pa.string())], fields=list(IMAGE))
+
+
+def _joined(contents: Sequence[bytes]) -> Any:
+    if sum(map(len, contents)) < HUGE_BYTES:
+        return b"".join(contents)
+    spool = Spool(np.uint8)
+    for data in contents:
+        spool.add(np.frombuffer(data, np.uint8))
+    return spool.finish()
 
 
 def to_values(array: pa.Array) -> list[Any]:

@@ -79,7 +79,7 @@ def _guessed(text: JsonText) -> list[tuple[tuple[int, int], _Stretch | None]]:
     for start in range(_STRETCH, text.size, _STRETCH):
         if found := _NEXT_RECORD.search(text.read(start, min(start + _BLOCK, text.size))):
             cuts.append(start + found.end())
-    bounds = list(pairwise([*cuts, text.size]))
+    bounds = list(pairwise(sorted({*cuts, text.size})))
     return list(zip(bounds, spread(partial(_guess, text.for_helpers()), bounds), strict=True))
 
 

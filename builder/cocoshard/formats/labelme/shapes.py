@@ -147,5 +147,5 @@ def _masked(shapes: list[_Shape], polygons: list[list[float]], width: int, heigh
     flat = np.asarray(canvas).T.ravel().astype(bool)
     runs = np.diff(np.flatnonzero(np.diff(flat, prepend=False)), prepend=0, append=len(flat))
     box, area = rle.box_and_area(runs, height) or ([0.0] * 4, 0.0)
-    mask = {"size": [height, width], "counts": rle.compress(runs)}
+    mask = {"size": [height, width], "counts": rle.compress(runs.tolist())}
     return {"bbox": box, "area": area, "segmentation": mask}
