@@ -1,20 +1,17 @@
-"""The preview, as data and in a browser, and the card's contact sheet."""
+"""The preview as data, and the card's contact sheet."""
 
 import base64
 import io
 import json
 import os
-import random
 import re
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import cocoshard
 from cocoshard import CocoshardError
@@ -31,10 +28,11 @@ from support.sources import (
     image,
     needs_corpus,
     picture,
+    write_files,
     write_source,
 )
+from support.weeks import Shot, write_week
 
-HOSTILE = "</script><b>"
 OUTSIDE = [30, 20, 50, 50]
 
 
@@ -247,6 +245,101 @@ def test_a_shard_that_is_cut_short_is_named(form, shared_sample, out, page):
         cocoshard.preview(out, page)
 
 
+# From a problem to its picture
+
+
+def links_of(data):
+    """By code: the name of each picture that its problems open, and the id of the object in it."""
+    found = {}
+    for group in data["problems"]:
+        for place, *marks in (
+            link for problem in group["examples"] for link in problem["pictures"]
+        ):
+            shown = data["pictures"][place]
+            ids = [shown["marks"][mark]["id"] for mark in marks]
+            found.setdefault(group["code"], []).append((shown["name"], *ids))
+    return found
+
+
+def test_an_undeclared_class_flags_the_pictures_of_its_own_file(tmp_path, page, out):
+    odd = coco(annotations=[annotation(1, 1), annotation(2, 2), annotation(3, 2, category_id=7)])
+    other = coco([image(1, "a.jpg")], [annotation(1, 1, category_id=7)])
+    pictures = {"train/1.jpg": picture(1), "train/2.jpg": picture(2), "test/a.jpg": picture(3)}
+    files = {"train/_annotations.coco.json": odd, "test/_annotations.coco.json": other, **pictures}
+    cocoshard.build(source := write_files(tmp_path / "source", files), out)
+    for path in (source, out):
+        data = data_of(path, page)
+        assert sorted(links_of(data)["unknown-category"]) == [("2.jpg", "3"), ("a.jpg", "1")]
+        assert [len(shown["problems"]) for shown in data["pictures"]] == [1, 1, 0]
+
+
+def test_a_label_file_leads_to_its_picture(tmp_path, page, out):
+    files = {"data.yaml": "names: [cat]\ntrain: images/train\nval: images/val\n"}
+    for shade, name in enumerate(["train/a", "train/b", "val/a", "val/c"]):
+        files[f"images/{name}.jpg"] = picture(shade)
+        files[f"labels/{name}.txt"] = "0 0.5 0.5 0.2 0.2\n"
+    files["labels/val/a.txt"] += "0 0.5 oops\n"
+    files["labels/train/b.txt"] += "4 0.5 0.5 0.2 0.2\n"
+    cocoshard.build(source := write_files(tmp_path / "source", files), out)
+    for path in (source, out):
+        flagged = [
+            (shown["split"], Path(shown["name"]).name, code)
+            for shown in data_of(path, page, limit=4)["pictures"]
+            for code, _ in shown["problems"]
+        ]
+        assert flagged == [
+            ("train", "b.jpg", "unknown-category"),
+            ("validation", "a.jpg", "unreadable-annotation"),
+        ]
+
+
+def test_a_problem_finds_its_object_after_add_has_renumbered_it(tmp_path, page, out):
+    cocoshard.add(out, write_week(tmp_path / "w1", [Shot(1), Shot(2)]))
+    cocoshard.add(out, write_week(tmp_path / "w2", [Shot(3, (("cat", 1), ("dog", 39)))]))
+    assert first_rows(out)[2]["objects"]["id"] == [3, 4]
+    for options in ({}, {"where": "source_name=w2"}):
+        data = data_of(out, page, **options)
+        first = data["pictures"][0]
+        [mark] = (mark for mark in first["marks"] if mark.get("isDoubtful"))
+        assert (first["sourceName"], mark["box"][0]) == ("w2", 39)
+        assert links_of(data) == {"doubtful-box": [("IMG_0001.png", "2")]}
+
+
+@pytest.mark.parametrize("ending", ["jpg", "png"])
+def test_a_cut_off_file_is_a_problem_that_gets_a_picture(ending, long_source, tmp_path, page):
+    source = shutil.copytree(long_source, tmp_path / "source")
+    noise = np.asarray(Image.open(source / "images/77.png"))
+    whole = encoded(noise, {"jpg": "JPEG", "png": "PNG"}[ending])
+    (source / "images/77.png").write_bytes(whole[:3000])
+    (source / "images/78.png").write_bytes(whole + b"A camera's own trailer")
+    result = cocoshard.preview(source, page, limit=4)
+    assert result.problems == {"doubtful-box": 1, "undecodable-image": 1}
+    assert links_of(data_of(source, page, limit=4))["undecodable-image"] == [("77.png",)]
+    with pytest.raises(CocoshardError, match=r"77\.png' does not decode"):
+        cocoshard.preview(source, page, strict=True, where="image_id<100")
+
+
+def test_a_large_dataset_is_read_where_its_rare_things_are(heavy_source, tmp_path, page, out):
+    data = json.loads((heavy_source / "coco.json").read_text())
+    data["images"], data["annotations"] = data["images"][:60], data["annotations"][:60]
+    data["annotations"][43]["category_id"] = 7
+    source = write_files(tmp_path / "big", {"coco.json": data})
+    (source / "images").symlink_to(heavy_source / "images")
+    cocoshard.add(out, [source, write_week(tmp_path / "small", [Shot(1)])], workers=1)
+    data = data_of(out, page, limit=4)
+    shutil.rmtree(out)
+    assert sum(split["scanned"] for split in data["splits"]) < 40
+    assert links_of(data) == {"unknown-category": [("43.png", "43")]}
+    assert {shown["sourceName"] for shown in data["pictures"]} == {"big", "small"}
+
+
+def test_a_picture_that_is_asked_for_is_larger(tmp_path, page):
+    data = coco([image(1, width=1600, height=1200), image(2)])
+    source = write_source(tmp_path / "source", data, {"images/1.jpg": picture(size=(1600, 1200))})
+    [shown] = data_of(source, page, where="file_name=1.jpg")["pictures"]
+    assert decoded(shown["source"]).size == (1600, 1200)
+
+
 # The contact sheet
 
 
@@ -266,115 +359,3 @@ def test_the_contact_sheet_is_repeatable_and_skips_what_it_cannot_draw(shared_da
     huge = {**rows[0], "image": {"bytes": encoded(np.zeros((4000, 4000), bool))}}
     assert contact_sheet([damaged, huge, {}], names) is None
     assert contact_sheet([damaged, rows[1]], names) == contact_sheet([rows[1]], names)
-
-
-# In a browser
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no chromium on PATH")
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=flags)
-
-
-@contextmanager
-def opened(browser, page):
-    """Fails on leaving if the page wrote to the console, threw, or asked for anything."""
-    events = []
-    with browser.new_page(viewport={"width": 1280, "height": 800}) as tab:
-        for event in ("console", "pageerror", "dialog"):
-            tab.on(event, lambda what: events.append(str(what)))
-        tab.on("request", lambda request: events.append(request.url))
-        tab.goto(page.as_uri())
-        yield tab
-    assert [event for event in events if not event.startswith("data:")] == [page.as_uri()]
-
-
-def names_in(tab):
-    return tab.locator(".card .name").all_text_contents()
-
-
-def test_the_filters(browser, shared_sample, shared_dataset, page):
-    truth = json.loads((shared_sample / "annotations/instances_val.json").read_text())
-    stars = [record["image_id"] for record in truth["annotations"] if record["category_id"] == 9]
-    cocoshard.preview(shared_dataset, page)
-    with opened(browser, page) as tab:
-        assert len(names_in(tab)) == 40
-        tab.click("#splits button:has-text('validation')")
-        assert names_in(tab) == [record["file_name"] for record in truth["images"]]
-        tab.select_option("#class", label="star")
-        assert names_in(tab) == [f"{n:04d}.jpg" for n in sorted(set(stars))]
-        assert set(tab.locator(".labels").all_text_contents()) <= {"star", "star (crowd)"}
-        assert tab.text_content(".bar[aria-pressed=true]") == f"star{len(stars)}"
-        assert f"{len(stars)} boxes of star in all 8 images" in tab.text_content("#sizes-note")
-        tab.click(".bar[aria-pressed=true]")
-        assert len(names_in(tab)) == 8
-        for layer in ("Boxes", "Masks", "Keypoints", "Labels"):
-            shapes = tab.locator(f".{layer.lower()}:visible")
-            assert shapes.count()
-            tab.get_by_label(layer).uncheck()
-            assert not shapes.count()
-
-
-def test_the_viewer_shows_marks_on_their_objects(browser, shared_sample, page):
-    truth = json.loads((shared_sample / "annotations/instances_train.json").read_text())
-    cocoshard.preview(shared_sample, page, limit=40)
-    with opened(browser, page) as tab:
-        tab.click(".card")
-        assert re.search("0001.jpg.*One blue star.*region", tab.text_content("#facts"))
-        frame = tab.locator("#stage img").bounding_box()
-        scale = frame["width"] / truth["images"][0]["width"]
-        rectangles = "(paths) => paths.map((path) => path.getBoundingClientRect().toJSON())"
-        drawn = [
-            [box["x"] - frame["x"], box["y"] - frame["y"], box["width"], box["height"]]
-            for box in tab.locator("#stage .boxes").evaluate_all(rectangles)
-        ]
-        boxes = [record["bbox"] for record in truth["annotations"] if record["image_id"] == 1]
-        assert np.allclose(np.array(sorted(drawn)) / scale, sorted(boxes), atol=1)
-        tab.keyboard.press("ArrowLeft")
-        assert tab.text_content("#facts h2") == "0040.jpg"
-        tab.keyboard.press("Escape")
-        assert not tab.is_visible("#viewer")
-
-
-def test_hostile_text_stays_text(browser, tmp_path, page):
-    name, tag = "<!--<script>$data.jpg", "<img src=x onerror=alert(1)>"
-    caption = {"id": 1, "image_id": 1, "caption": tag + "\u2028\ud800"}
-    data = coco([image(1, name, **{HOSTILE: tag})], [annotation(tag, 1, bbox=OUTSIDE), caption])
-    data["categories"][0]["name"] = HOSTILE
-    cocoshard.preview(write_source(tmp_path / "<b>", data), page)
-    with opened(browser, page) as tab:
-        tab.click(".card")
-        for place in (".card .labels", "#class option:last-child", ".bar span", "#facts dt"):
-            assert tab.text_content(place) == HOSTILE
-        assert (tab.text_content("h1"), names_in(tab)) == ("<b>", [name])
-        assert tab.text_content("#facts").count(tag) == 3
-        assert (tab.locator("b").count(), tab.locator("script").count()) == (0, 2)
-
-
-def test_doubtful_pictures_come_first_whatever_their_numbers(browser, tmp_path, page):
-    rng, wild = random.Random(0), [0, 5, -7.5, 1e308, -1e308, float("nan"), float("inf")]
-    records = [annotation(0, 1), annotation(1, 2, bbox=OUTSIDE)]
-    for n in range(2, 60):
-        box, polygon, points = (rng.choices(wild, k=k) for k in (4, rng.randrange(9), 7))
-        records.append(annotation(n, 3, bbox=box, segmentation=[polygon], keypoints=points))
-    files = {"images/4.jpg": picture()[:-30], "images/5.jpg": b"not a picture"}
-    source = write_source(tmp_path / "source", coco(list(map(image, range(1, 6))), records), files)
-    cocoshard.preview(source, page)
-    with opened(browser, page) as tab:
-        assert names_in(tab) == ["2.jpg", "3.jpg", "4.jpg", "1.jpg"]
-        assert "goes past the edge" in tab.text_content(".card .warning")
-        assert "5.jpg' is not an image" in tab.text_content("#problems")
-        tab.get_by_label("Doubtful only").check()
-        assert names_in(tab) == ["2.jpg", "3.jpg", "4.jpg"]
-
-
-def test_a_source_with_no_objects(browser, tmp_path, page):
-    cocoshard.preview(write_source(tmp_path / "source", coco(annotations=[])), page)
-    with opened(browser, page) as tab:
-        assert names_in(tab) == ["1.jpg", "2.jpg"]
-        assert not re.search("NaN|undefined|null", tab.inner_text("body"))

@@ -20,6 +20,7 @@ from cocoshard.base.progress import silenced
 from cocoshard.base.text import listed
 from cocoshard.gallery.contents import of_dataset, of_source
 from cocoshard.gallery.page import SIGNATURE, render
+from cocoshard.gallery.pictures import draw
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.prepare import prepare
 from cocoshard.pipeline.sources import open_source
@@ -98,17 +99,19 @@ def preview(
             prepared = prepare(listing)
             notes = (*listing.notes, *prepared.notes)
             contents = of_source(prepared, limit, whole=strict)
-        if strict:
-            require_none(contents.problems)
-        text = render(contents)
+        pictures = draw(contents)
+    problems = (*contents.problems, *(found for picture in pictures for found in picture.found))
+    if strict:
+        require_none(problems)
+    text = render(contents, pictures, problems)
     store.write(name, text)
     return PreviewResult(
         page=store.locate(name),
         size=len(text),
         pictures=contents.count,
         rows=dict(contents.rows),
-        problems=count_by_code(contents.problems),
-        details=tuple(contents.problems),
+        problems=count_by_code(problems),
+        details=problems,
         notes=notes,
     )
 

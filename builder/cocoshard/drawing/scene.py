@@ -4,13 +4,14 @@ import colorsys
 import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cocoshard.base.packed import Indices
 from cocoshard.base.values import Record, id_text, is_int_text
@@ -101,6 +102,8 @@ class Mark:
     is_crowd: bool
     # Left, top, right and bottom.
     box: Box | None = None
+    # The box's width and height, in the pixels of its row.
+    extent: Sequence[float] = ()
     # Where the class's name is written.
     anchor: Point | None = None
     polygons: list[list[Point]] = field(default_factory=list)
@@ -115,6 +118,8 @@ class Scene:
     # None if it is damaged or too large.
     picture: Image.Image | None
     marks: list[Mark]
+    # Why the image or the panoptic mask does not decode, by its path.
+    damage: dict[str, str]
 
 
 def scene_of(row: Record, legend: Legend, limits: Limits, enlarge: bool = False) -> Scene:
@@ -123,9 +128,14 @@ def scene_of(row: Record, legend: Legend, limits: Limits, enlarge: bool = False)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
     frame = _Frame(width, height, size)
     objects = (_object_mark(cell, frame, legend) for cell in each_object(row["objects"]))
-    marks = islice(chain(objects, _segment_marks(row, frame, legend, limits)), limits.marks)
-    picture = thumbnail(row["image"]["bytes"], size, limits.pixels_decoded)
-    return Scene(size, picture, sorted(marks, key=_largest_first))
+    picture, ids, damage = None, None, dict[str, str]()
+    with noting_damage(row["image"], damage):
+        picture = thumbnail(row["image"]["bytes"], size, limits.pixels_decoded)
+    if png := row.get("panoptic_mask"):
+        with noting_damage(png, damage):
+            ids = _segment_ids(png["bytes"], size, limits.pixels_decoded)
+    marks = islice(chain(objects, _segment_marks(row, frame, legend, ids)), limits.marks)
+    return Scene(size, picture, sorted(marks, key=_largest_first), damage)
 
 
 class _Frame(NamedTuple):
@@ -168,11 +178,11 @@ def _object_mark(cell: Record, frame: _Frame, legend: Legend) -> Mark:
     return mark
 
 
-def _segment_marks(row: Record, frame: _Frame, legend: Legend, limits: Limits) -> Iterator[Mark]:
+def _segment_marks(
+    row: Record, frame: _Frame, legend: Legend, ids: Indices | None
+) -> Iterator[Mark]:
     if "segments" not in row:
         return
-    png = row["panoptic_mask"]
-    ids = segment_ids(png["bytes"], frame.size, limits.pixels_decoded) if png else None
     # A source with instances too has each thing twice.
     objects = each_object(row["objects"])
     drawn = {cell["category"] for cell in objects if cell.get("segmentation") or cell.get("rle")}
@@ -188,8 +198,8 @@ def _segment_marks(row: Record, frame: _Frame, legend: Legend, limits: Limits) -
 
 
 def _plain_mark(cell: Record, box: Box | None) -> Mark:
-    anchor = box and box[:2]
-    return Mark(cell["category"], id_text(cell["id"]), bool(cell["iscrowd"]), box, anchor)
+    label, extent, anchor = cell["category"], cell["bbox"][2:], box and box[:2]
+    return Mark(label, id_text(cell["id"]), bool(cell["iscrowd"]), box, extent, anchor)
 
 
 def _overlay(pixels: npt.NDArray[np.bool_], label: int) -> Overlay | None:
@@ -223,30 +233,34 @@ def _largest_first(mark: Mark) -> float:
     return -(right - left) * (bottom - top)
 
 
+@contextmanager
+def noting_damage(file: Record, damage: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:  # Its own text is only an address in memory.
+        damage[file["path"]] = "Pillow cannot identify it"
+    except Exception as error:  # Pillow's readers raise all sorts of errors on damaged files.
+        damage[file["path"]] = str(error) or type(error).__name__
+
+
 def thumbnail(data: bytes, size: tuple[int, int], most_pixels: int) -> Image.Image | None:
-    """None if the file is damaged, or if more than `most_pixels` would have to be decoded."""
-    try:
-        if (image := _decoded(data, most_pixels, size)) is None:
-            return None
-        small = in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
-        small.info = {}  # Or the file's comment would be saved with it.
-        return small
-    except Exception:  # Pillow's readers raise all sorts of errors on damaged files.
+    """None if more than `most_pixels` would have to be decoded."""
+    if (image := _decoded(data, most_pixels, size)) is None:
         return None
+    small = in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+    small.info = {}  # Or the file's comment would be saved with it.
+    return small
 
 
-def segment_ids(data: bytes, size: tuple[int, int], most_pixels: int) -> Indices | None:
+def _segment_ids(data: bytes, size: tuple[int, int], most_pixels: int) -> Indices | None:
     """The id at each pixel of a panoptic PNG."""
-    try:
-        if (image := _decoded(data, most_pixels, None)) is None:
-            return None
-        small = image.resize(size, Image.Resampling.NEAREST)
-        if small.mode == "L" or small.mode.startswith("I"):
-            return np.asarray(small).astype(np.int64)
-        ids: Indices = np.asarray(small.convert("RGB")) @ np.array([1, 1 << 8, 1 << 16])
-        return ids
-    except Exception:
+    if (image := _decoded(data, most_pixels, None)) is None:
         return None
+    small = image.resize(size, Image.Resampling.NEAREST)
+    if small.mode == "L" or small.mode.startswith("I"):
+        return np.asarray(small).astype(np.int64)
+    ids: Indices = np.asarray(small.convert("RGB")) @ np.array([1, 1 << 8, 1 << 16])
+    return ids
 
 
 def _decoded(data: bytes, most_pixels: int, draft: tuple[int, int] | None) -> Image.Image | None:

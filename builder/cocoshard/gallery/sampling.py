@@ -1,36 +1,43 @@
 """A first look at rows without their images, and the choice of some to show, always the same."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from cocoshard.base.curation import Curation
 from cocoshard.base.packed import Indices
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Problem
+from cocoshard.base.problems import Code, Problem
+from cocoshard.base.text import shown
 from cocoshard.base.values import Record, id_text
-from cocoshard.drawing.scene import Legend
+from cocoshard.drawing.scene import MOST_PIXELS, Legend, noting_damage, thumbnail
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra
+from cocoshard.schema.label_file import LABEL_FILE
 from cocoshard.schema.objects import counted_objects
 
 # An image as problems name it: its split and its id in its source, and that source's name.
 ImageKey: TypeAlias = tuple[str | None, str, str | None]
 
-COLUMNS = ("image_id", "objects", "segments", SOURCE_NAME, "extra")
-NAMING = ("image_id", SOURCE_NAME, "extra")
+_NAMING = ("image_id", "file_name", SOURCE_NAME, "extra")
+COLUMNS = (*_NAMING, "objects", "segments")
 # A box's size is the side of a square of its area. COCO's small ends at 32, and medium at 96.
 SIZE_EDGES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
+# How a whole JPEG and a whole PNG end.
+_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
 T = TypeVar("T")
 
 
 class Candidate(NamedTuple):
     split: str
     key: ImageKey
+    file_name: str
     labels: frozenset[int]
+    label_file: str | None
     # Where to find the row again.
     group: Hashable
     place: int
@@ -55,12 +62,20 @@ class Scan:
         categories, boxes = counted_objects(table)
         self.classes[split].update(categories.tolist())
         self.sizes[split].update(zip(categories.tolist(), _bins(boxes).tolist(), strict=True))
-        for key, found, place in zip(self.keys_of(split, table), labels, places, strict=True):
-            self.candidates.append(Candidate(split, key, frozenset(found), group, place))
+        rows = table.select([name for name in _NAMING if name in table.column_names]).to_pylist()
+        for row, found, place in zip(rows, labels, places, strict=True):
+            about = (self.key_of(split, row), row["file_name"], frozenset(found), _label_file(row))
+            self.candidates.append(Candidate(split, *about, group, place))
 
-    def keys_of(self, split: str, table: pa.Table) -> list[ImageKey]:
-        names = [name for name in NAMING if name in table.column_names]
-        return [self.key_of(split, row) for row in table.select(names).to_pylist()]
+    def cut_off(self, split: str, batch: pa.RecordBatch) -> Iterator[Problem]:
+        """Decoding every image would be slow, so only those are tried that do not end as usual."""
+        names = [name for name in (*_NAMING, "image") if name in batch.schema.names]
+        for row in batch.select(names).to_pylist():
+            data, damage = row["image"]["bytes"], dict[str, str]()
+            if data.startswith((b"\xff\xd8", b"\x89PNG")) and not data.endswith(_ENDINGS):
+                with noting_damage(row["image"], damage):
+                    thumbnail(data, (1, 1), MOST_PIXELS)
+            yield from (undecodable(self.key_of(split, row), *pair) for pair in damage.items())
 
     def key_of(self, split: str, row: Record) -> ImageKey:
         source = None if None in self._source_splits else row[SOURCE_NAME]
@@ -69,19 +84,16 @@ class Scan:
         return extra.split_in_source(split, self._source_splits[source]), id_text(own_id), source
 
 
-def problems_by_image(problems: Sequence[Problem]) -> dict[ImageKey, list[Problem]]:
-    """Codes take turns, the rarest first, so that a common one does not hide the others."""
-    by_code = defaultdict(list)
-    for problem in problems:
-        if problem.image_id is not None and problem.code not in LEAVES_IMAGE_OUT:
-            by_code[problem.code].append(
-                ((problem.split, problem.image_id, problem.source), problem)
-            )
-    turns = [pair for group in sorted(by_code.values(), key=len) for pair in enumerate(group)]
-    found: dict[ImageKey, list[Problem]] = {}
-    for _, (key, problem) in sorted(turns, key=lambda turn: turn[0]):
-        found.setdefault(key, []).append(problem)
-    return found
+def _label_file(row: Record) -> str | None:
+    patches = (RowExtra.parse(row["extra"]).image or {}).values()
+    files = (patch.get("set", {}).get(LABEL_FILE) for patch in patches)
+    return next((file.get("path") for file in files if type(file) is dict), None)
+
+
+def undecodable(key: ImageKey, path: str, why: str) -> Problem:
+    split, image_id, source = key
+    message = f"{shown(path)} does not decode: {why}"
+    return Problem(Code.UNDECODABLE_IMAGE, path, image_id, message, split, image_id, source)
 
 
 def _bins(boxes: Any) -> Indices:
@@ -93,7 +105,7 @@ def _bins(boxes: Any) -> Indices:
 def choose(
     candidates: Sequence[Candidate], doubtful: Iterable[ImageKey], limit: int
 ) -> list[Candidate]:
-    """Up to half are doubtful, some add a missing class, and the rest are spread."""
+    """Up to half are doubtful, some add a missing source or class, and the rest are spread."""
     by_key = {candidate.key: candidate for candidate in candidates}
     flagged = (by_key[key] for key in doubtful if key in by_key)
     chosen = dict.fromkeys(islice(flagged, -(-limit // 2)))
@@ -101,6 +113,11 @@ def choose(
     for candidate in candidates:
         by_split[candidate.split].append(candidate)
     fair = list(in_turns(map(spread, by_split.values())))
+    sources = {candidate.key[2] for candidate in chosen}
+    for candidate in fair:
+        if len(chosen) < limit and candidate.key[2] not in sources:
+            chosen[candidate] = None
+            sources.add(candidate.key[2])
     labels = {label for candidate in chosen for label in candidate.labels}
     for candidate in fair:
         if len(chosen) < limit * 3 // 4 and not candidate.labels <= labels:
@@ -119,7 +136,13 @@ def spread(items: Sequence[T]) -> Iterator[T]:
 
 
 def in_turns(iterables: Iterable[Iterable[T]]) -> Iterator[T]:
-    return (item for item in chain.from_iterable(zip_longest(*iterables)) if item is not None)
+    """The first of each, then the second of each, and so on. None is read before its turn."""
+    waiting = deque(map(iter, iterables))
+    while waiting:
+        iterator = waiting.popleft()
+        for item in islice(iterator, 1):
+            yield item
+            waiting.append(iterator)
 
 
 class Shown(NamedTuple):
@@ -131,11 +154,19 @@ class Shown(NamedTuple):
 class Contents:
     location: str
     is_dataset: bool
+    # Whether the classes and problems are those of all the rows.
+    is_all_counted: bool
+    curation: Sequence[Curation]
+    # The names of its sources, if it has been through `add`.
+    sources: Sequence[str]
     legend: Legend
     rows: Mapping[str, int]
     # By split, then by class index: for all of a dataset, and for what was scanned of a source.
     classes: Mapping[str, Mapping[int, int]]
     problems: Sequence[Problem]
+    doubtful: Mapping[ImageKey, Sequence[Problem]]
+    # Of the images that problems name, whether or not they were read.
+    file_names: Mapping[ImageKey, str]
     scan: Scan
     count: int
     # Read as they are drawn, so that only a few pictures are held at their full size.

@@ -1,0 +1,1 @@
+"""The markup, styles and scripts that `gallery/page.py` puts into one file."""
