@@ -340,6 +340,12 @@ def test_a_picture_that_is_asked_for_is_larger(tmp_path, page):
     assert decoded(shown["source"]).size == (1600, 1200)
 
 
+def test_a_file_name_that_nearly_fits_is_put_right(shared_sample, shared_dataset, page):
+    for path, name in ((shared_sample, "val/0027.png"), (shared_dataset, "27.jpg")):
+        with pytest.raises(CocoshardError, match=r"Did you mean '0027\.jpg'\?"):
+            cocoshard.preview(path, page, where=f"file_name={name}")
+
+
 # The contact sheet
 
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import PureWindowsPath
 
 import msgspec
 import numpy as np
@@ -210,8 +211,20 @@ class _Survey:
             raise NothingLeftError(
                 f"No {'object' if stays.any() else 'image'} of {self._source.location} is "
                 "left after "
-                f"{flags}, so nothing was written. {' '.join(self._notes())} Loosen the options."
+                f"{flags}, so nothing was written. {' '.join(self._notes())} "
+                + (self._near_file_names() or "Loosen the options.")
             )
+
+    def _near_file_names(self) -> str:
+        """People ask for a file without its folder, its ending or its leading zeros."""
+        names = self._source.rows.names
+        for condition in self._curation.where:
+            value = condition.value.strip()
+            if str(condition).startswith("file_name=") and value not in names:
+                stem = PureWindowsPath(value).stem.casefold()
+                if near := sorted((n for n in names if stem and stem in n.casefold()), key=len):
+                    return f"Did you mean {' or '.join(map(shown, near[:3]))}?"
+        return ""
 
     def _notes(self) -> Iterator[str]:
         curation = self._curation
