@@ -535,7 +535,7 @@ def test_hostile_text_stays_text(visit, tmp_path):
     assert tab.text_content("#facts").count(tag) == 5
     assert (tab.locator("b").count(), tab.locator("script").count()) == (0, 2)
     visit(page, q=HOSTILE)
-    assert shlex.split(tab.text_content("#elsewhere code")) == ["--where", f"file_name={HOSTILE}"]
+    assert shlex.split(tab.text_content("#elsewhere code")) == ["--where", f"category={HOSTILE}"]
     assert (tab.input_value("#search"), tab.locator("b").count()) == (HOSTILE, 0)
 
 
