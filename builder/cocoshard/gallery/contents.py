@@ -35,7 +35,7 @@ from cocoshard.schema.arrays import indices, rows_of
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.widening import OBJECT_LISTS
 
-# A row group is some 24 MB, so fetching one is worth several pictures.
+# A row group is large, so fetching one is worth several pictures.
 _PICTURES_PER_GROUP = 15
 # Doubtful boxes come to light only as pictures are read, so a source this small is read whole.
 SCAN_BYTES = 500_000_000

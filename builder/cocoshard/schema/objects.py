@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, compress, count, repeat
-from operator import attrgetter, contains, getitem, is_, not_
+from operator import contains, is_, not_
 from typing import Annotated, Any
 
 import msgspec
@@ -125,8 +125,8 @@ def to_column(
         cell["segmentation"], columns["rle"][index] = masks.to_cells(cell.get("segmentation"))
         for name, blank in blanks.items():
             columns[name][index] = cell.get(name, blank)
-    names = map(getitem, map(attrgetter("class_names"), found.files), columns["category_id"])
-    columns["category"] = list(map(labels.__getitem__, names))
+    pairs = zip(found.files, columns["category_id"], strict=True)
+    columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
     makers = {"segmentation": polygons.column, "bbox": _boxes}
     arrays = {
         name: makers[name](columns[name]) if name in makers else pa.array(columns[name], item_type)
