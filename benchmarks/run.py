@@ -1,6 +1,7 @@
 """Run cocoshard and its rivals in turn, and print the medians as Markdown tables."""
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
@@ -11,6 +12,9 @@ from pathlib import Path
 
 from measure import Figures, files_of, measure, warm
 from slow_s3 import slow_s3
+
+import cocoshard
+from cocoshard.base.machine import available_workers
 
 HERE = Path(__file__).parent
 COCOSHARD = (sys.executable, "-m", "cocoshard")
@@ -32,7 +36,9 @@ SOURCES = {
     "a week with a new class": "--images 1183 --tiny --week 2 --classes 81",
     "12-megapixel photographs": "--images 60 --large",
     "400 images of 25 MB": "--images 400 --megabytes 25",
+    "one image of 1,070 MB": "--images 1 --megabytes 1070",
 }
+MANY = {"100,000 images": "--images 100000", "a million images": "--images 1000000"}
 
 
 class Bench:
@@ -45,7 +51,8 @@ class Bench:
         folder = self.work / name.replace(" ", "-").replace(",", "")
         if not (folder / "world_annotations.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            command = [sys.executable, HERE / "make_source.py", folder, *SOURCES[name].split()]
+            maker = HERE / ("make_many.py" if name in MANY else "make_source.py")
+            command = [sys.executable, maker, folder, *(SOURCES | MANY)[name].split()]
             subprocess.run(command, check=True, stdout=sys.stderr)
         return folder
 
@@ -114,10 +121,16 @@ class Bench:
                 [out, source],
             )
             self.time("`write-state`", (*COCOSHARD, "write-state", out), [out])
+            self.build("`build --workers 1`", (*COCOSHARD, "build", "--workers", "1"), source)
             self.rivals(source)
             self.build("`build`, rich variant", (*COCOSHARD, "build"), rich)
         shutil.rmtree(back)
+        # Amdahl's law, solved for the part that the other cores cannot share.
+        cores, builds = available_workers(), [figures for figures, _ in self.runs["`build`"]]
+        idle = statistics.median(cores * f.seconds / f.processor_seconds - 1 for f in builds)
         self.report("Annotations")
+        if cores > 1:
+            print(f"\nThe serial part of `build`: {idle / (cores - 1):.0%} of its processor time.")
         sizes = [sum(f.stat().st_size for f in s.glob("*.json")) / 1e6 for s in (source, rich)]
         print(f"\nJSON: {sizes[0]:.0f} MB, and {sizes[1]:.0f} MB in the rich variant.")
 
@@ -174,12 +187,25 @@ class Bench:
         for made in (dataset, folder, flat):
             shutil.rmtree(made)
 
-    def scale(self) -> None:
-        names = ("photographs", "50,000 photographs", "400 images of 25 MB")
+    def many(self) -> None:
+        wrong = (*COCOSHARD, "build", "--annotations", "wrong-sizes.txt", "--source-format", "coco")
+        for _ in range(self.repeats):
+            for name in MANY:
+                self.build(name, (*COCOSHARD, "build"), self.source(name))
+                self.build(f"{name}, each with a problem", wrong, self.source(name))
+        self.report("Many images: `build`")
+
+    def large(self) -> None:
+        names = (
+            "photographs",
+            "50,000 photographs",
+            "400 images of 25 MB",
+            "one image of 1,070 MB",
+        )
         for name in names:  # One source at a time, since the page cache cannot hold them all.
             for _ in range(self.repeats):
                 self.build(name, (*COCOSHARD, "build"), self.source(name))
-        self.report("Scale: `build`")
+        self.report("Many bytes: `build`")
 
     def s3(self) -> None:
         import s3fs
@@ -209,11 +235,11 @@ class Bench:
 
 
 def main() -> None:
-    lanes = ["photographs", "annotations", "growth", "shrinking", "yolo", "scale", "s3"]
+    lanes = ["photographs", "annotations", "growth", "shrinking", "yolo", "many", "large", "s3"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lanes", nargs="*", default=lanes, help=f"any of {', '.join(lanes)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 35 GB for all")
+    parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 45 GB for all")
     parser.add_argument(
         "--converters", type=Path, default=Path(sys.prefix), help="a venv with hotcoco and panlabel"
     )
@@ -224,6 +250,8 @@ def main() -> None:
         HF_HUB_DISABLE_TELEMETRY="1",
         HF_UPDATE_DOWNLOAD_COUNTS="0",
     )
+    # As installing a wheel does.
+    compileall.compile_dir(Path(cocoshard.__file__).parent, quiet=1)
     bench = Bench(args.work.resolve(), args.repeats, args.converters)
     for lane in args.lanes:
         getattr(bench, lane)()

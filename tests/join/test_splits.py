@@ -113,3 +113,9 @@ def test_a_column_names_the_split(tmp_path):
 def test_wrong_options(shared_sample, out, options, message):
     with pytest.raises(cocoshard.CocoshardError, match=message):
         cocoshard.build(shared_sample, out, **options)
+
+
+def test_a_split_that_its_groups_have_left_is_explained(sample, out):
+    result = cocoshard.build(sample, out, **BY_REGION)
+    assert "train" not in result.rows
+    assert any(note.startswith("No image is left for train: each stays") for note in result.notes)

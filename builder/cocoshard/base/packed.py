@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import Self
 
-from cocoshard.base.spilling import SPILLED_BYTES, Spool, unload
+from cocoshard.base.spilling import SPILLED_BYTES, Spool, gathered, spilled, unload
 from cocoshard.base.text import as_unicode
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Integers(Packed[int]):
         return len(self.values)
 
     def take(self, positions: Indices) -> "Integers":
-        return Integers(self.values[positions])
+        return Integers(gathered(self.values, positions))
 
     def _list(self, start: int, end: int) -> list[int]:
         return self.values[start:end].tolist()  # type: ignore[no-any-return]
@@ -214,8 +214,8 @@ class Lookup:
     def __init__(self, texts: Texts) -> None:
         # Not `texts` itself, which would then refer to itself and outlive its use.
         self._texts, hashes = Texts(texts.array), _hashes(texts)
-        self._order = np.argsort(hashes)
-        self._hashes = hashes[self._order]
+        self._order = spilled(np.argsort(hashes))
+        self._hashes = spilled(hashes[self._order])
 
     def positions(self, text: str) -> list[int]:
         """Of each that equals it, in order."""

@@ -36,6 +36,12 @@ def keep_freed_memory() -> None:
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
+def give_back_freed_memory() -> None:
+    """What lies free between blocks that are in use, which glibc would keep."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def hide_pandas() -> None:
     """pyarrow would spend a third of a second importing it, only to look for its types."""
     sys.meta_path.insert(0, _NoPandas())

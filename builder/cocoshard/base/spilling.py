@@ -10,8 +10,10 @@ from typing import IO, Any
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 
 from cocoshard.base.errors import StorageError
+from cocoshard.base.process import give_back_freed_memory
 
 SPILLED_BYTES = 7_500_000
 # A batch's images are spilled past this, since Parquet's writer makes two copies of its own.
@@ -70,11 +72,20 @@ def spilled(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return spool.finish()
 
 
+def spilled_column(column: pa.Array) -> pa.Array:
+    if column.nbytes < SPILLED_BYTES or pa.types.is_nested(column.type):
+        return column
+    buffers = [b and pa.py_buffer(spilled(np.frombuffer(b, np.uint8))) for b in column.buffers()]
+    return pa.Array.from_buffers(
+        column.type, len(column), buffers, column.null_count, column.offset
+    )
+
+
 def gathered(values: npt.NDArray[Any], positions: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """`values[positions]`, spilled if it is large, and then never whole in memory."""
-    step = SPILLED_BYTES // 8
-    if len(positions) <= step:
+    if max(values.nbytes, positions.nbytes) < SPILLED_BYTES:
         return values[positions]  # type: ignore[no-any-return]
+    step = SPILLED_BYTES // 8
     spool = Spool(values.dtype)
     for start in range(0, len(positions), step):
         spool.add(values[positions[start : start + step]])
@@ -88,6 +99,14 @@ def unload() -> None:
         maps = list(_maps)
     for mapped in maps if hasattr(mmap, "MADV_DONTNEED") else ():
         mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def end_step() -> None:
+    """After a step of a large plan, so that the next does not start on top of its peak."""
+    if _maps:
+        unload()
+        pa.default_memory_pool().release_unused()
+        give_back_freed_memory()
 
 
 @contextmanager

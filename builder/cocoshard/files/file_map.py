@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cocoshard.base.packed import Indices, Lookup, Texts
-from cocoshard.base.spilling import unload
+from cocoshard.base.spilling import end_step, spilled
 from cocoshard.files.entries import Entries, Entry
 
 _COMMON_IMAGES = (".jpg", ".png", ".jpeg", ".JPG")
@@ -37,7 +37,7 @@ class Files(Mapping[str, Entry]):
     def keep(self, positions: Indices, entries: Entries | None = None) -> None:
         taken = (entries or self.entries).take(positions)
         self.__dict__ = {"entries": taken, "_by_name": {}}  # Without what was cached.
-        unload()
+        end_step()
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -90,7 +90,7 @@ class Files(Mapping[str, Entry]):
     def _places(self) -> tuple[list[str], Indices, Texts]:
         folders, names = self.entries.paths.split_paths()
         distinct, numbers = folders.distinct()
-        return list(distinct), numbers, names
+        return list(distinct), spilled(numbers), names
 
     @property
     def folders(self) -> list[str]:

@@ -40,8 +40,9 @@ def judge_geometry(
     file: AnnotationFile, given: str | None, report: Report, note: Note
 ) -> BoxReading:
     document = file.document
-    positions = np.flatnonzero((document.kinds == Kind.OBJECT) & (document.owners >= 0))
-    positions = positions[:: len(positions) // _SAMPLE + 1].copy()
+    is_object = (document.kinds == Kind.OBJECT) & (document.owners >= 0)
+    unload()
+    positions = np.flatnonzero(is_object)[:: int(is_object.sum()) // _SAMPLE + 1].copy()
     records = list(document.annotations.parsed(positions))
     _mention_crowds(file, records, note)
     if document.facts.rotated_boxes:

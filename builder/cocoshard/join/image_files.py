@@ -12,7 +12,7 @@ from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
 from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
-from cocoshard.base.spilling import unload
+from cocoshard.base.spilling import end_step, gathered, spilled
 from cocoshard.base.text import counted, flag, human_size, listed, shown
 from cocoshard.files.archive import Archive
 from cocoshard.files.cache import TAR_SUFFIXES
@@ -81,7 +81,7 @@ def find_images(
         if file.document.mask_names:
             _add_masks(listing, files, images, file, report)
     _report_repeated_names(images, report)
-    unload()
+    end_step()
     return images
 
 
@@ -153,14 +153,18 @@ def _listed_images(files: Sequence[AnnotationFile]) -> tuple[Images, dict[Annota
             raise SourceError(f"{error} {_SEPARATE_EXPORTS}")
     if len(again):
         ids, codes, names = ids.take(own), codes[own], names.take(own)
-    images, items, firsts = Images(ids, codes, names, [], [], {}, {}), np.cumsum(is_first) - 1, {}
+    images, items, firsts = (
+        Images(ids, spilled(codes), names, [], [], {}, {}),
+        np.cumsum(is_first) - 1,
+        {},
+    )
     for file, (start, end) in zip(files, pairwise(bounds.tolist()), strict=True):
         if count := int(is_first[start:end].sum()):
             firsts[file] = range(len(images.files), len(images.files) + count)
         images.splits += [file.split] * count
         images.files += [file] * count
         images.original_names |= file.document.facts.original_names
-        images.items[file.path] = items[first[start:end]]
+        images.items[file.path] = gathered(items, first[start:end])
     return images, firsts
 
 

@@ -14,7 +14,7 @@ from cocoshard.base.packed import Indices, Integers, Texts
 from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Report
 from cocoshard.base.process import gc_paused
-from cocoshard.base.spilling import Spool, gathered, spilled, unload
+from cocoshard.base.spilling import Spool, end_step, gathered, spilled, spilled_column, unload
 from cocoshard.base.text import as_unicode, counted, shown
 from cocoshard.base.values import Record, is_int_text
 from cocoshard.dataset.opening import Dataset
@@ -79,6 +79,7 @@ def read_source(listing: Listing) -> Source:
     images = find_images(listing, annotation_files, report, note)
     taken = ROW_COLUMNS | {field.name for field in schema.image_extras}
     metadata = join_metadata(listing, annotation_files, images, taken, report, note)
+    end_step()
     schema, options = replace(schema, metadata=metadata.schema()), listing.options
     ordered: Sequence[str] = ()
     if isinstance(listing, RowListing):
@@ -87,6 +88,8 @@ def read_source(listing: Listing) -> Source:
     files = tuple(_source_files(annotation_files, options.bbox_format, report, note))
     for file in annotation_files:
         check_annotation_ids(file, report)
+    object_ids = _distinct_object_ids(annotation_files, images)
+    end_step()
     kept = _kept_items(images, metadata, listing.options.only_listed, report)
     if not len(kept):
         raise no_rows_error(listing.location, problems)
@@ -109,7 +112,7 @@ def read_source(listing: Listing) -> Source:
             for path in [*(f.path for f in annotation_files), *metadata.splits]
             if path in listing.tree.files  # Not a document that a reader made.
         ),
-        _distinct_object_ids(annotation_files, images),
+        object_ids,
     )
 
 
@@ -213,8 +216,8 @@ def _rows(
         picked(images.splits, kept),
         images.entries.take(kept),
         picked(images.masks, kept),
-        annotation_bytes,
-        {name: column.take(kept) for name, column in metadata.columns.items()},
+        spilled(annotation_bytes),
+        {name: spilled_column(column.take(kept)) for name, column in metadata.columns.items()},
         picked(metadata.keys, kept),
         metadata.has_row[kept],
         tuple(parts),

@@ -162,6 +162,7 @@ def _by_ratios(
     for row in sorted(range(len(own)), key=lambda row: own[row] != divided):
         if place := places[row]:
             homes.setdefault(units[row], place)
+    are_all_placed = all(units[row] in homes for row in rows)
     homes |= assign_groups(Counter(units[row] for row in rows), homes, ratios, options.seed)
     splits = [place or homes[unit] for place, unit in zip(places, units, strict=True)]
     if parted := [row for row in rows if splits[row] != homes[units[row]]]:
@@ -171,7 +172,13 @@ def _by_ratios(
             "divides afresh."
         )
     if empty := ratios.keys() - set(splits):
-        note(f"There are too few images or groups to give {listed(sorted(empty))} any.")
+        names = listed(sorted(empty))
+        note(
+            f"No image is left for {names}: each stays with a copy or a group that is in another "
+            "split already."
+            if are_all_placed and set(own) != {divided}
+            else f"There are too few images or groups to give {names} any."
+        )
     if options.group_by:
         _report_leaks(source, groups, splits, report)
     return splits, {**settled.groups, **{groups[row]: splits[row] for row in rows}}

@@ -11,7 +11,7 @@ import pyarrow as pa
 from cocoshard.base.errors import SourceError
 from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Note, Report
-from cocoshard.base.spilling import unload
+from cocoshard.base.spilling import end_step, spilled_column
 from cocoshard.base.text import listed, shown
 from cocoshard.files.entries import Entry
 from cocoshard.files.image_folder import as_prefix
@@ -122,7 +122,7 @@ def _join_tables(
         rows[has_row] = joined + (np.cumsum(is_used) - 1)[chosen[has_row]]
         tables.append(table.take(np.flatnonzero(is_used)))
         joined += len(tables[-1].keys)
-        unload()
+        end_step()
     if not tables:
         return TableColumns(np.ones(count, np.bool_), keys=[None] * count)
     key = tables[0].key
@@ -139,8 +139,8 @@ def _join_tables(
             if header == key
             else _column(tables, header, header in listing.text_columns, note)
         )
-        metadata.columns[name] = column.take(positions)
-        unload()
+        metadata.columns[name] = spilled_column(column.take(positions))
+        end_step()
     metadata.keys = _unshown_keys(metadata, images, rows, keys)
     return metadata
 

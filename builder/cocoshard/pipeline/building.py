@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.problem_log import Problems
+from cocoshard.base.spilling import end_step
 from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.base.version import VERSION
@@ -134,6 +135,7 @@ class _Build:
         transaction.lease.take()
         gathered = gather_shards(transaction, plans, byproducts, update.runner())
 
+        end_step()
         shards = tuple(written.shard for written in gathered.shards)
         index = pa.concat_tables(decode_index(written.index) for written in gathered.shards)
         counts = class_counts(shards, names)

@@ -13,6 +13,7 @@ from cocoshard.base.packed import Indices, Texts
 from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import Note, Report
 from cocoshard.base.progress import Advance, ignore
+from cocoshard.base.spilling import end_step
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
 from cocoshard.curation.classes import renamed_classes
@@ -112,6 +113,7 @@ def prepare(
     if previous:
         listing.known_splits = {file.path: file.split for file in previous.manifest.origin.files}
     source = read(listing)
+    end_step()
     return arrange(*curated(source, renamed_before(source.dataset)), splitting, previous)
 
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from cocoshard.base.errors import SourceError
 from cocoshard.base.packed import Indices, Texts, TextSpool
 from cocoshard.base.progress import Advance
-from cocoshard.base.spilling import Spool, unload
+from cocoshard.base.spilling import Spool, end_step, unload
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record, same
 from cocoshard.base.workers import spread
@@ -84,7 +84,7 @@ class Survey:
             found = self._merged(document, parts, results, advance)
             _add_images(document, spans["images"], islice(found, len(images)))
             _add_annotations(document, spans["annotations"], found)
-        unload()
+        end_step()
         return document
 
     def _merged(
