@@ -206,26 +206,25 @@ def _free_name(header: str, taken: Collection[str], others: Collection[str]) -> 
 
 
 def _column(tables: Sequence[Table], header: str, as_text: bool, note: Note) -> pa.Array:
-    def cells(typed: bool) -> list[Any]:
-        columns = (
-            [None] * len(t.keys)
-            if header not in t.columns
-            else t.typed(header, note)
-            if typed
-            else t.text(header)
-            for t in tables
-        )
-        return [cell for column in columns for cell in column]
+    def cells(typed: bool) -> tuple[list[Any], Indices]:
+        values, numbers = [None], []
+        for table in tables:
+            if header in table.columns:
+                own, own_numbers = table.values(header, typed, note)
+                numbers.append(own_numbers + len(values))
+                values += own
+            else:
+                numbers.append(np.zeros(len(table.keys), np.int64))
+        return values, np.concatenate(numbers)
 
-    values = cells(typed=not as_text)
+    values, numbers = cells(typed=not as_text)
     kind = InferredType().add(values).arrow_type()
-    if kind is not None and not pa.types.is_nested(kind):
-        return pa.array(values, kind)
-    if kind is not None and all(
-        _is_held(extra_field(kind).convert(v), v) for v in values if v is not None
+    if kind is None or (
+        pa.types.is_nested(kind)
+        and not all(_is_held(extra_field(kind).convert(v), v) for v in values if v is not None)
     ):
-        return pa.array(values, kind)
-    return pa.array(cells(typed=False), pa.string())
+        (values, numbers), kind = cells(typed=False), pa.string()
+    return pa.array(values, kind).take(numbers)
 
 
 def _is_held(kept: Any, value: Any) -> bool:

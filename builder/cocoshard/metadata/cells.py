@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from cocoshard.base.packed import Texts
@@ -77,18 +77,18 @@ def _fraction_marks(cells: Iterable[str]) -> set[Any]:
     }
 
 
-def text_cells(cells: Sequence[str]) -> list[str | None]:
-    meanings = {cell: unguard_formula(cell) if cell.strip() else None for cell in set(cells)}
-    return list(map(meanings.__getitem__, cells))
+def text_cells(cells: Iterable[str]) -> list[str | None]:
+    return [unguard_formula(cell) if cell.strip() else None for cell in cells]
 
 
 def typed_cells(
-    cells: Sequence[str], convention: Convention
+    cells: Mapping[str, int], convention: Convention
 ) -> tuple[list[Any], tuple[str, str] | None]:
-    """The values; and if they nearly have another type, the cell that shows it, and why."""
-    filled = {
-        cell: bare.replace("\u2212", "-") for cell in dict.fromkeys(cells) if (bare := cell.strip())
-    }
+    """For a column's distinct cells, with how often each stands.
+
+    Gives their values; and if they nearly have another type, the cell that shows it, and why.
+    """
+    filled = {cell: bare.replace("\u2212", "-") for cell in cells if (bare := cell.strip())}
     if all(bare.lower() in _BOOLEANS for bare in filled.values()):
         return [_BOOLEANS[filled[cell].lower()] if cell in filled else None for cell in cells], None
     mark, is_settled = _decimal_mark(filled.values(), convention)
@@ -158,10 +158,10 @@ def _number(bare: str, mark: Mark, is_settled: bool) -> int | float | None:
 
 
 def _obstacle(
-    cells: Sequence[str], filled: dict[str, str], mark: Mark | None, is_settled: bool
+    cells: Mapping[str, int], filled: dict[str, str], mark: Mark | None, is_settled: bool
 ) -> tuple[str, str] | None:
     """The cell that keeps a column of mostly numbers, or of mostly true and false, text."""
-    counts = Counter(cell for cell in cells if cell in filled)
+    counts = Counter({cell: cells[cell] for cell in filled})
     numbers = {
         c
         for c, bare in filled.items()

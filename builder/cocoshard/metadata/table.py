@@ -14,7 +14,7 @@ import pyarrow as pa
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
 from cocoshard.base.packed import Indices, Texts
-from cocoshard.base.problems import Note
+from cocoshard.base.problems import Note, ignore_note
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import dumps, id_text, loads
 from cocoshard.files.entries import Entry
@@ -41,7 +41,7 @@ class Table:
     keys: Texts
     # Each row's line, or its number in a Parquet file.
     lines: Indices
-    # JSON values; the cells of a CSV stay text until `typed` is asked for them.
+    # JSON values; the cells of a CSV stay text until their `values` are asked for.
     columns: Mapping[str, Sequence[Any]]
     # Of a table whose cells are text.
     convention: Convention | None = None
@@ -52,22 +52,25 @@ class Table:
 
     def text(self, column: str) -> list[str | None]:
         """A column as it was written, with blanks as None."""
-        if self.convention:
-            return text_cells(self.columns[column])
-        return [None if value is None else id_text(value) for value in self.columns[column]]
+        values, numbers = self.values(column, False, ignore_note)
+        return list(map(values.__getitem__, numbers.tolist()))
 
-    def typed(self, column: str, note: Note) -> list[Any]:
+    def values(self, column: str, typed: bool, note: Note) -> tuple[list[Any], Indices]:
+        """Some values, and which of them each row has."""
         cells = self.columns[column]
         if not self.convention:
-            return list(cells)
-        values, doubt = typed_cells(cells, self.convention)
+            texts = (None if value is None else id_text(value) for value in cells)
+            return list(cells if typed else texts), np.arange(len(cells))
+        distinct, numbers = Texts.of(cells).distinct()
+        if not typed:
+            return text_cells(distinct), numbers
+        counts = dict(zip(distinct, np.bincount(numbers).tolist(), strict=True))
+        values, doubt = typed_cells(counts, self.convention)
         if doubt:
             cell, why = doubt
-            note(
-                f"{self.name}, line {self.lines[list(cells).index(cell)]}: {shown(cell)} under "
-                f"{shown(column)} {why}."
-            )
-        return values
+            line = self.lines[np.argmax(numbers == list(counts).index(cell))]
+            note(f"{self.name}, line {line}: {shown(cell)} under {shown(column)} {why}.")
+        return values, numbers
 
     def take(self, rows: Indices) -> "Table":
         if len(rows) == len(self.keys) and (np.diff(rows) > 0).all():
