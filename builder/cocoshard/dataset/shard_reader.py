@@ -1,24 +1,45 @@
 """Reading a Parquet or Arrow file, ours or another program's, a few megabytes at a time."""
 
-from collections.abc import Iterator, Sequence
+import mmap
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import IO
+from itertools import accumulate, groupby
+from typing import IO, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import DatasetError
 from cocoshard.dataset.manifest import Format
+from cocoshard.schema.arrays import IMAGE
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
 
 _BATCH_BYTES = 4 << 20
+# A Parquet file ends with its footer's length and four letters.
+_TAIL = 8
+
+Span = tuple[int, int]
+
+
+class _Message(NamedTuple):
+    """One batch of an Arrow stream."""
+
+    start: int
+    end: int
+    rows: int
+    # Where each column of files, such as `image`, has their bytes.
+    files: dict[str, Span]
 
 
 class ShardReader:
-    """`columns` may name a struct's member, as `objects.id`. Parquet fetches no other column.
+    """`columns` may name a struct's member, as `objects.id`.
+
+    Given the file's size, it fetches no other column of Parquet, and no unwanted image of Arrow.
 
     A group is one of Parquet's row groups, or a batch of an Arrow stream.
     """
@@ -39,30 +60,78 @@ class ShardReader:
             return pq.read_metadata(file)
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        if self._form == "arrow":
-            with self._opened() as file:
-                yield from (_selected(batch, columns) for batch in pa.ipc.open_stream(file))
+        if columns is not None and self._size is not None:
+            with self._explained():
+                if self._form == "arrow":
+                    yield from self._arrow_columns(columns)
+                else:
+                    yield from _parquet_batches(self.fetched_groups(columns), columns)
             return
-        with self._opened(exactly=columns is not None) as file:
-            parquet = pq.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False)
-            # Sized by the rows as they come: a footer counts a repeated image only once.
-            rows = 4
-            for number in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(number)
-                most = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
-                rows = max(1, min(rows, most))
-                for batch in parquet.iter_batches(rows, [number], columns, use_threads=False):
-                    if batch.num_rows >= rows:  # Not the short end of a row group.
-                        rows = next_row_count(batch, min(most, 1 << 14))
-                        parquet.reader.set_batch_size(rows)
-                    yield batch
+        with self._opened() as file:
+            if self._form == "arrow":
+                yield from (_selected(batch, columns) for batch in pa.ipc.open_stream(file))
+            else:
+                parquet = pq.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False)
+                groups = ((parquet, number) for number in range(parquet.num_row_groups))
+                yield from _parquet_batches(groups, columns)
+
+    def fetched_groups(
+        self, columns: Collection[str], numbers: Sequence[int] | None = None
+    ) -> Iterator[tuple[pq.ParquetFile, int]]:
+        """Each group's number, after a file that has nothing but these columns of that group.
+
+        pyarrow by itself reads the end of the images along with the footer, and then asks for each
+        member of a struct in turn. Here neighbours share a request.
+        """
+        footer, leaves = self._footer.metadata, _leaves(self._footer, columns)
+        numbers = range(footer.num_row_groups) if numbers is None else numbers
+        spans = [list(_spans(footer.row_group(number), leaves)) for number in numbers]
+        copies = self._copies([((0, self._size or 0), own) for own in spans])
+        for number, copy in zip(numbers, copies, strict=True):
+            yield pq.ParquetFile(pa.BufferReader(copy), metadata=footer, pre_buffer=False), number
+
+    @cached_property
+    def _footer(self) -> pq.ParquetFile:
+        size = self._size or 0
+        length = int.from_bytes(self._read((max(0, size - _TAIL), size))[:4], "little")
+        if length + _TAIL > size:
+            raise ValueError("it does not end as Parquet does")
+        return pq.ParquetFile(pa.BufferReader(self._read((size - _TAIL - length, size))))
+
+    def _arrow_columns(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        schema, messages = self._arrow_index
+        unwanted = [n for n in _file_columns(schema) if not {n, f"{n}.bytes"} & set(columns)]
+        parts = []
+        for start, end, _, files in messages:
+            edges = [start, *(at for n in unwanted for at in files.get(n, ())), end]
+            parts.append(((start, end), list(zip(edges[::2], edges[1::2], strict=True))))
+        for copy in self._copies(parts):
+            yield without_bytes(
+                _selected(pa.ipc.read_record_batch(copy, schema), columns), unwanted
+            )
+
+    def _copies(self, parts: Sequence[tuple[Span, list[Span]]]) -> Iterator[pa.Buffer]:
+        """Each part of the file, blank but for the spans that come with it."""
+        wanted = (span for _, spans in parts for span in spans)
+        fetched = map_ahead(self._read, wanted, self._store.threads, lambda s: s[1] - s[0])
+        for (first, last), spans in parts:
+            blank = _blank(last - first)
+            for start, end in spans:
+                blank[start - first : end - first] = np.frombuffer(next(fetched), np.uint8)
+            yield pa.py_buffer(blank)
+
+    def _read(self, span: Span) -> bytes:
+        data = self._store.read(self._path, *span) if span[0] < span[1] else b""
+        if len(data) != span[1] - span[0]:
+            raise EOFError("it is shorter than it was")
+        return data
 
     @cached_property
     def group_sizes(self) -> list[int]:
         """The number of rows in each group."""
         with self._explained():
             if self._form == "arrow":
-                return [rows for _, _, rows in self._arrow_index[1]]
+                return [message.rows for message in self._arrow_index[1]]
             footer = self._parquet.metadata
         return [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
 
@@ -70,25 +139,29 @@ class ShardReader:
         with self._explained():
             if self._form == "parquet":
                 return self._parquet.read_row_group(number, columns, use_threads=False)
-            schema, spans = self._arrow_index
-            data = pa.py_buffer(self._store.read(self._path, *spans[number][:2]))
+            schema, messages = self._arrow_index
+            data = pa.py_buffer(self._store.read(self._path, *messages[number][:2]))
             return pa.Table.from_batches(
                 [_selected(pa.ipc.read_record_batch(data, schema), columns)]
             )
 
     @cached_property
     def _parquet(self) -> pq.ParquetFile:
-        return pq.ParquetFile(self._open(exactly=True), pre_buffer=False)
+        """A store's own files read far ahead, which would fetch every image."""
+        store, path, size = self._store, self._path, self._size
+        file = store.open(path) if size is None else store.open_ranges(path, size)
+        return pq.ParquetFile(file, pre_buffer=False)
 
     @cached_property
-    def _arrow_index(self) -> tuple[pa.Schema, list[tuple[int, int, int]]]:
+    def _arrow_index(self) -> tuple[pa.Schema, list[_Message]]:
         """A stream has no index, so Arrow steps through a blank copy that has only the headers."""
-        blank = np.zeros(self._size or 0, np.uint8)  # Its pages take no memory until written.
-        stream, spans = pa.BufferReader(pa.py_buffer(blank)), []
+        blank = _blank(self._size or 0)
+        whole = pa.py_buffer(blank)
+        stream, messages = pa.BufferReader(whole), []
 
         def fetch_header() -> bool:
             start = stream.tell()
-            length = int.from_bytes(self._store.read(self._path, start + 4, start + 8), "little")
+            length = int.from_bytes(self._read((start + 4, start + 8)), "little")
             header = self._store.read(self._path, start, start + 8 + length)
             blank[start : start + len(header)] = np.frombuffer(header, np.uint8)
             return length > 0
@@ -96,22 +169,19 @@ class ShardReader:
         fetch_header()
         schema = pa.ipc.read_schema(pa.ipc.read_message(stream))
         while fetch_header():
-            start, rows = (
-                stream.tell(),
-                len(pa.ipc.read_record_batch(pa.ipc.read_message(stream), schema)),
-            )
-            spans.append((start, stream.tell(), rows))
-        return schema, spans
-
-    def _open(self, exactly: bool) -> IO[bytes]:
-        """A store's own files read far ahead, which would fetch every image."""
-        if exactly and self._size is not None:
-            return self._store.open_ranges(self._path, self._size)
-        return self._store.open(self._path)
+            start, files = stream.tell(), {}
+            batch = pa.ipc.read_record_batch(pa.ipc.read_message(stream), schema)
+            for name in _file_columns(schema):
+                # Arrow copies nothing, so a buffer's address tells its place in the file.
+                data = batch[name].field("bytes").buffers()[2]
+                if data and start < (at := data.address - whole.address) < stream.tell():
+                    files[name] = at, at + data.size
+            messages.append(_Message(start, stream.tell(), len(batch), files))
+        return schema, messages
 
     @contextmanager
-    def _opened(self, exactly: bool = False) -> Iterator[IO[bytes]]:
-        with self._explained(), self._open(exactly) as file:
+    def _opened(self) -> Iterator[IO[bytes]]:
+        with self._explained(), self._store.open(self._path) as file:
             yield file
 
     @contextmanager
@@ -130,6 +200,56 @@ def next_row_count(last: pa.RecordBatch, most: int) -> int:
     """Grows slowly, since the next rows may be far larger than the last."""
     fitting = _BATCH_BYTES * last.num_rows // max(1, last.nbytes)
     return int(max(1, min(fitting, 2 * last.num_rows, most)))
+
+
+def without_bytes(batch: pa.RecordBatch, names: Iterable[str]) -> pa.RecordBatch:
+    """These columns of files with only their paths."""
+    for name in (name for name in names if name in batch.schema.names):
+        column = batch[name]
+        paths = pa.StructArray.from_arrays([column.field("path")], ["path"], mask=column.is_null())
+        batch = batch.set_column(batch.schema.get_field_index(name), name, paths)
+    return batch
+
+
+def _parquet_batches(
+    groups: Iterable[tuple[pq.ParquetFile, int]], columns: Sequence[str] | None
+) -> Iterator[pa.RecordBatch]:
+    # Sized by the rows as they come: a footer counts a repeated image only once.
+    rows, leaves = 4, None
+    for parquet, number in groups:
+        group = parquet.metadata.row_group(number)
+        size = group.total_byte_size
+        if columns is not None:
+            leaves = leaves or _leaves(parquet, columns)
+            size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+        most = _BATCH_BYTES * group.num_rows // max(1, size)
+        rows = max(1, min(rows, most))
+        for batch in parquet.iter_batches(rows, [number], columns, use_threads=False):
+            if batch.num_rows >= rows:  # Not the short end of a row group.
+                rows = next_row_count(batch, min(most, 1 << 14))
+                parquet.reader.set_batch_size(rows)
+            yield batch
+
+
+def _leaves(parquet: pq.ParquetFile, columns: Collection[str]) -> list[int]:
+    wanted, paths = set(columns), enumerate(parquet.reader.column_paths)
+    return [n for n, path in paths if not wanted.isdisjoint(accumulate(path, "{}.{}".format))]
+
+
+def _spans(group: pq.RowGroupMetaData, leaves: list[int]) -> Iterator[Span]:
+    for _, run in groupby(enumerate(leaves), lambda pair: pair[1] - pair[0]):
+        chunks = [group.column(leaf) for _, leaf in run]
+        starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+        yield starts[0], starts[-1] + chunks[-1].total_compressed_size
+
+
+def _blank(size: int) -> npt.NDArray[np.uint8]:
+    """Its pages take no memory until they are written."""
+    return np.frombuffer(mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY), np.uint8)
+
+
+def _file_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if field.type == IMAGE]
 
 
 def _selected(batch: pa.RecordBatch, columns: Sequence[str] | None) -> pa.RecordBatch:
