@@ -10,12 +10,11 @@ import pytest
 import cocoshard
 from cocoshard.base import limits
 from cocoshard.dataset.opening import open_dataset
-from cocoshard.formats.registry import READERS, source_writer
+from cocoshard.formats.registry import READERS
 from cocoshard.formats.sidecars.kept import source_format
-from cocoshard.schema.arrays import rows_of
 from support.labels import box_xml, build_files, build_labelled, labelme_json, near, shape, voc_xml
 from support.readers import parquet_rows
-from support.sources import annotation, coco, image, picture, snapshot, write_files
+from support.sources import annotation, coco, image, picture, snapshot, without, write_files
 
 CLASSES = ["cat", "dog"]
 # By split and image: each object's class and box.
@@ -210,12 +209,9 @@ def test_label_files_are_exported_without_images(tmp_path, form):
 
 @pytest.mark.parametrize("form", OTHERS)
 def test_curated_records_are_written_as_coco(tmp_path, form):
-    dataset, notes, files = open_dataset(build_files(tmp_path, files_of(form)).folder, None), [], {}
-    writer = source_writer(dataset, str(tmp_path), True, notes.append, is_curated=True)
-    for split, (shard,) in dataset.splits().items():
-        for row in (row for batch in dataset.batches(shard) for row in rows_of(batch)):
-            files |= writer.add(dataset.restorer().restore(row, split))
-    files |= {path: (tmp_path / local).read_bytes() for path, local in writer.finish().items()}
+    built = build_files(tmp_path, files_of(form), min_box=1)
+    notes = cocoshard.export(built.folder, tmp_path / "back").notes
+    files = without(snapshot(tmp_path / "back"), ".cocoshard-export.json")
     assert "COCO" in notes[0] and not any(b"cocoshard:" in data for data in files.values())
     again = build_files(tmp_path / "again", files, strict=True)
     assert_true(

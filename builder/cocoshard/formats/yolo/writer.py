@@ -5,7 +5,9 @@ import json
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
 
@@ -15,7 +17,7 @@ from cocoshard.base.errors import DatasetError
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.formats.normalise import NormalisedImage, Normaliser
-from cocoshard.formats.protocols import LabelFile, Request
+from cocoshard.formats.protocols import Embedded, Encoded, LabelFile, Request
 from cocoshard.formats.yolo.config import SETTINGS
 from cocoshard.formats.yolo.shapes import Shapes
 from cocoshard.schema.image_header import read_header
@@ -60,48 +62,40 @@ def columns_for(task: str) -> list[str]:
     return [*(f"objects.{member}" for member in members), "captions", "segments.category"]
 
 
-class YoloWriter:
-    def __init__(self, normaliser: Normaliser, folder: str, request: Request) -> None:
-        self._categories, self._folder, self._request = normaliser.categories, folder, request
-        self._members = normaliser.dataset.manifest.features["objects"]["feature"]
-        self._keypoint_count = _keypoint_count(normaliser) if request.task == "pose" else 0
-        self._shape = getattr(Shapes(request.counts, self._keypoint_count), request.task)
-        self._folders = _split_folders(normaliser.splits)
-        self._written: set[str] = set()
+@dataclass(frozen=True)
+class _YoloEncoder:
+    task: str
+    keypoint_count: int
+    # By split.
+    folders: dict[str, str]
 
-    def paths(self) -> list[str]:
-        return [_YAML]
-
-    def add(self, image: NormalisedImage) -> Iterator[tuple[str, bytes]]:
-        row, counts = image.row, self._request.counts
+    def add(self, image: NormalisedImage, into: Encoded) -> Iterator[LabelFile | Embedded]:
+        row, counts = image.row, into.counts
         width, height = row["width"], row["height"]
         if min(width, height) < _LEAST_SIDE:
             counts["small_images"] += 1
             return
         counts["captions"] += len(row.get("captions") or ())
         counts["segments"] += len((row.get("segments") or {}).get("category", ()))
-        self._written.add(image.split)
-        folder, name = self._folders[image.split], image.record["file_name"]
-        stem, ending = posixpath.splitext(name)
-        yield LabelFile(f"labels/{folder}/{stem}.txt", self._labels(row, width, height))
-        if image.data:
-            ending, data = _trainable(image.data, ending, name)
-            counts["converted_images"] += data is not image.data
-            yield f"images/{folder}/{stem}{ending}", data
+        into.splits.add(image.split)
+        folder, name = self.folders[image.split], image.record["file_name"]
+        stem = posixpath.splitext(name)[0]
+        yield LabelFile(f"labels/{folder}/{stem}.txt", self._labels(row, width, height, counts))
+        yield Embedded(f"images/{folder}/{name}", "image", _trainable, "converted_images")
 
-    def _labels(self, row: Record, width: int, height: int) -> bytes:
-        counts, lines = self._request.counts, []
+    def _labels(self, row: Record, width: int, height: int, counts: Counter[str]) -> bytes:
+        shape, lines = getattr(Shapes(counts, self.keypoint_count), self.task), []
         # Enough for a thousandth of a pixel or so.
         digits = max(6, len(str(max(width, height))) + 3)
-        objects, is_posed = row["objects"], bool(self._keypoint_count)
+        objects, is_posed = row["objects"], bool(self.keypoint_count)
         # A box needs nothing else, and a dict for each object would double its cost.
-        cells = repeat({}) if self._request.task == "detect" else each_object(objects)
+        cells = repeat({}) if self.task == "detect" else each_object(objects)
         for label, box, is_crowd, cell in zip(
             objects["category"], objects["bbox"], objects["iscrowd"], cells, strict=False
         ):
             if is_crowd:
                 counts["crowds"] += 1
-            elif numbers := self._shape(box, cell, width, height):
+            elif numbers := shape(box, cell, width, height):
                 lines.append(_row_pattern(len(numbers), digits, is_posed) % (label, *numbers))
             else:
                 counts["without_size"] += 1
@@ -109,6 +103,23 @@ class YoloWriter:
         counts["repeats"] += len(lines) - len(unique)
         counts["objects"] += len(unique)
         return b"".join(unique)
+
+
+class YoloWriter:
+    def __init__(self, normaliser: Normaliser, folder: str, request: Request) -> None:
+        self._categories, self._folder, self._request = normaliser.categories, folder, request
+        self._members = normaliser.dataset.manifest.features["objects"]["feature"]
+        self._keypoint_count = _keypoint_count(normaliser) if request.task == "pose" else 0
+        self._folders = _split_folders(normaliser.splits)
+        self._written: set[str] = set()
+        self.encoder = _YoloEncoder(request.task, self._keypoint_count, self._folders)
+
+    def paths(self) -> list[str]:
+        return [_YAML]
+
+    def add(self, encoded: Encoded) -> None:
+        self._written |= encoded.splits
+        self._request.counts.update(encoded.counts)
 
     def finish(self) -> dict[str, str]:
         if not self._written:
@@ -225,17 +236,18 @@ def _flips(category: Record, count: int) -> list[int] | None:
     return [*map(names.index, mirrored), *range(len(names), count)]
 
 
-def _trainable(data: bytes, ending: str, name: str) -> tuple[str, bytes]:
-    """The ending and the bytes with which Ultralytics sees an image as the dataset decodes it."""
+def _trainable(path: str, data: bytes) -> tuple[str, bytes]:
+    """The path and the bytes with which Ultralytics sees an image as the dataset decodes it."""
+    (stem, ending), name = posixpath.splitext(path), posixpath.basename(path)
     own = next((e for magic, e in _ENDINGS.items() if re.match(magic, data)), None)
     # It reads the orientation of a JPEG only.
     header = None if own == ".jpg" else read_header(data)
     is_turned = header is not None and header.orientation != 1
     if not is_turned and not re.match(rb"GIF|P[1-7fy]", data):
         if ending.lower() in _SEEN_ENDINGS:
-            return ending, data
+            return path, data
         if own:
-            return own, data
+            return stem + own, data
     from PIL import Image, ImageOps
 
     try:
@@ -246,4 +258,4 @@ def _trainable(data: bytes, ending: str, name: str) -> tuple[str, bytes]:
             f"The image {shown(name)} must become a PNG for YOLO, and cannot be decoded ({error}). "
             "Replace it in the source."
         ) from None
-    return ".png", file.getvalue()
+    return f"{stem}.png", file.getvalue()
