@@ -9,7 +9,7 @@ import pytest
 import cocoshard
 from cocoshard.base.options import SourceOptions
 from cocoshard.dataset.opening import open_dataset
-from cocoshard.exporting.census import Census
+from cocoshard.exporting.census import Census, Tally
 from cocoshard.files.listing import list_source
 from support.readers import run
 from support.roundtrip import build_coco, build_folder
@@ -161,7 +161,7 @@ def test_the_census_counts_by_itself(tmp_path):
     census = Census(dataset, list_source(built.source, SourceOptions(), None))
     first = dataset.restorer().restore(built.rows[0], "train")
     first.annotations["coco.json"].clear()
-    census.add(first, ["images/1.jpg"])
+    census.add(Tally([first], ["images/1.jpg"], False), ["images/1.jpg"], bytes)
     missing = cocoshard.Problem("missing-image", "coco.json", "2", "", "train", "2")
     assert list(census.differences([missing], [])) == [
         "coco.json: `annotations` has 2 records, the dataset has 0 and 1 are excused; these do "

@@ -23,6 +23,7 @@ from cocoshard.base.problem_log import count_by_code
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
 from cocoshard.base.temp_folder import TempFolder
+from cocoshard.base.workers import workers as pool_of
 from cocoshard.dataset.opening import open_dataset
 from cocoshard.exporting.destination import Destination
 from cocoshard.exporting.export_rows import ChosenRows, write_export
@@ -75,6 +76,7 @@ def export(
     task: Literal["detect", "segment", "pose", "obb"] | None = None,
     split: str | None = None,
     no_images: bool = False,
+    workers: int | None = None,
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
@@ -88,7 +90,8 @@ def export(
         layout: The source's own files, normalised COCO laid out as COCO or Roboflow does, or YOLO.
         task: What YOLO's rows hold. By default `detect`, which is boxes.
         split: Export only this split.
-        no_images: Write only the JSON and the table.
+        no_images: Write only the JSON and the table, and read no image.
+        workers: How many cores to use; all by default.
         strict: Make any problem of a source an error.
         storage_options: Passed to fsspec.
         quiet: Show no progress bars.
@@ -102,6 +105,7 @@ def export(
         if layout != "yolo":
             raise UsageError("--task is for --layout yolo.")
     options, store = SourceOptions.parse(keywords), open_store(dest, storage_options)
+    cores = worker_count(workers)
     where = options.curation[0].where if options.curation else ()
     notes: list[str] = []
     problems: list[Problem] = []
@@ -117,13 +121,14 @@ def export(
         else:
             with explained("write", "the temporary folder"):
                 folder = stack.enter_context(TempFolder())
-            settings = BuildSettings(("parquet",), worker_count(None), strict=strict, quiet=quiet)
+            settings = BuildSettings(("parquet",), cores, strict=strict, quiet=quiet)
             built = run_build(lambda: listing, folder, None, settings)
             opened, where = open_dataset(folder, None), ()
             notes, problems = built.notes, list(built.problems)
         request = Request(task or "detect", notes.append, Counter())
         chosen = ChosenRows(opened, split, where)
-        rows = write_export(chosen, layout, destination, not no_images, request)
+        with pool_of(cores):
+            rows = write_export(chosen, layout, destination, not no_images, request)
     counts = dict(+request.counts)
     return ExportResult(
         store.url,

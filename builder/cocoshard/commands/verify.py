@@ -16,9 +16,11 @@ from cocoshard.base.options import (
     SourceOptions,
     StorageOptions,
     takes_options,
+    worker_count,
 )
 from cocoshard.base.progress import progress, silenced
 from cocoshard.base.text import counted, listed
+from cocoshard.base.workers import workers as pool_of
 from cocoshard.dataset.integrity import file_faults
 from cocoshard.dataset.manifest import converted
 from cocoshard.dataset.opening import Dataset, open_dataset
@@ -70,6 +72,7 @@ def verify(
     dataset: PathLike,
     *,
     against: PathLike | None = None,
+    workers: int | None = None,
     strict: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
@@ -81,6 +84,7 @@ def verify(
         dataset: A folder, an fsspec URL, or a dataset on the Hub.
         against: The source to compare every record and image with. The source options are as
             for `build`; the dataset remembers those that named files inside the source.
+        workers: How many cores to use; all by default.
         strict: Count the records that the build left out, and reported, as differences.
 
     Example:
@@ -90,8 +94,8 @@ def verify(
     options = SourceOptions.parse(keywords)
     if against is None and options != SourceOptions():
         raise UsageError("The source options are for --against SOURCE. Name the source.")
-    opened = open_dataset(dataset, storage_options)
-    with silenced(quiet):
+    cores, opened = worker_count(workers), open_dataset(dataset, storage_options)
+    with silenced(quiet), pool_of(cores):
         faults = list(file_faults(opened))
         found: Iterator[str] = iter(())
         counts: dict[str, dict[str, int]] = {}

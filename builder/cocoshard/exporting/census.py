@@ -5,134 +5,164 @@ It shares no decision with a build. Whatever it counts must be in the dataset, o
 
 import csv
 import io
-import json
-import mmap
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
-from typing import Any
 
-import msgspec
+import numpy as np
+import numpy.typing as npt
 
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, ignore_note
 from cocoshard.base.text import as_unicode, counted, shown
-from cocoshard.base.values import id_text
+from cocoshard.base.values import Record, id_text
+from cocoshard.base.workers import current_pool, spread
 from cocoshard.dataset.opening import Dataset
 from cocoshard.exporting.label_census import LabelCensus
-from cocoshard.files.entries import Entry
+from cocoshard.exporting.record_count import Count, Counts, count_records, image_key
+from cocoshard.exporting.sharing import Hashes, hashed, is_heavy
+from cocoshard.files.entries import Entry, are_local
 from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing
-from cocoshard.formats.coco.json_text import JsonOpener, JsonText
+from cocoshard.formats.coco.json_text import JsonOpener
 from cocoshard.formats.sidecars.kept import source_format
+from cocoshard.formats.sidecars.writer import label_of
 from cocoshard.metadata.delimited import decode_text, unguard_formula
 from cocoshard.metadata.table import read_table
-from cocoshard.schema.images import derived_id
 from cocoshard.schema.restore import Restored
-from cocoshard.storage.faults import explained
 
 # Of more JSON files than this in one folder, which are then one for each image, the first is read.
 _CROWD = 100
 _KINDS = ("images", "annotations", "table_columns", "image_files")
 
 
-class _Record(msgspec.Struct, gc=False):
-    id: Any = None
-    image_id: Any = None
-    file_name: Any = None
+class Tally:
+    """What some rows of the dataset have of the source. `paths` are their images' there."""
 
-
-class _File(msgspec.Struct):
-    images: list[_Record]
-    annotations: list[_Record] | None = None
-
-
-@dataclass
-class _Count:
-    """One COCO file's records, by the id of their image."""
-
-    images: Counter[str] = field(default_factory=Counter)
-    annotations: Counter[str] = field(default_factory=Counter)
-    names: dict[str, str] = field(default_factory=dict)
+    def __init__(self, rows: Sequence[Restored], paths: Sequence[str], has_labels: bool) -> None:
+        # Each row's label file, and its number of objects.
+        self.labels: list[tuple[Record, int]] = []
+        # By annotation file: the folders in which its rows' names exist as they are.
+        self.homes: dict[str, set[str]] = defaultdict(set)
+        images: dict[str, dict[str, int]] = defaultdict(dict)
+        annotations: dict[str, dict[str, int]] = defaultdict(dict)
+        for row, image_path in zip(rows, paths, strict=True):
+            if has_labels:
+                self.labels.append((label_of(row), sum(map(len, row.annotations.values()))))
+                continue
+            name, own = row.row["file_name"], id_text(row.row["image_id"])
+            for path, listed in row.images.items():
+                for key in (image_key(r.get("id"), r.get("file_name")) for r in listed):
+                    images[path][key] = images[path].get(key, 0) + 1
+                if f"/{image_path}".endswith(f"/{name}"):
+                    self.homes[path].add(image_path[: -len(name)])
+            for path, records in row.annotations.items():
+                annotations[path][own] = annotations[path].get(own, 0) + len(records)
+        self.images = {path: Counts.of(own) for path, own in images.items()}
+        self.annotations = {path: Counts.of(own) for path, own in annotations.items()}
 
 
 class Census:
     def __init__(self, dataset: Dataset, listing: Listing) -> None:
         self._origin, self._listing = dataset.manifest.origin, listing
-        self._present: dict[str, _Count] = defaultdict(_Count)
-        self._embedded: set[str] = set()
-        # By annotation file: the folders in which its rows' names exist as they are.
+        self._splits = {file.path: file.split for file in self._origin.files}
+        self._is_heavy = is_heavy(dataset.manifest.shards)
+        # These three by annotation file.
+        self._images: dict[str, list[Counts]] = defaultdict(list)
+        self._annotations: dict[str, list[Counts]] = defaultdict(list)
         self._homes: dict[str, set[str]] = defaultdict(set)
+        self._files = [hashed(())]
         tables = dataset.tables()
         form = source_format(tables)
-        self._labels = None if form == "coco" else LabelCensus(form, tables, listing)
+        self.has_label_files = form != "coco"
+        self._labels = LabelCensus(form, tables, listing) if self.has_label_files else None
         self.counts = {kind: dict.fromkeys(("source", "present", "excused"), 0) for kind in _KINDS}
 
-    def add(self, row: Restored, files: Sequence[str]) -> None:
-        """A row of the dataset, and the source's files whose bytes it has."""
-        self._embedded.update(files)
-        if self._labels:
-            self._labels.add(row)
-            return
-        name = row.row["file_name"]
-        for path, records in row.images.items():
-            self._present[path].images.update(
-                _key(r.get("id"), r.get("file_name")) for r in records
-            )
-            if f"/{files[0]}".endswith(f"/{name}"):
-                self._homes[path].add(files[0][: -len(name)])
-        for path, records in row.annotations.items():
-            self._present[path].annotations[id_text(row.row["image_id"])] += len(records)
+    def begin(self) -> None:
+        """One file is one core's work, so it is counted while the others compare rows.
+
+        Not a download, which Ctrl-C would have to wait for.
+        """
+        if self._is_heavy and not self._labels and are_local(self._json_files):
+            current_pool().begin(self, self._coco_files)
+
+    def add(self, tally: Tally, files: Iterable[str], image: Callable[[int], bytes]) -> None:
+        """Some rows, the source's files whose bytes they have, and a way to each one's image."""
+        self._files.append(hashed(files))
+        for row, (label, objects) in enumerate(tally.labels):
+            assert self._labels
+            self._labels.add(label, objects, partial(image, row))
+        for known, new in ((self._images, tally.images), (self._annotations, tally.annotations)):
+            for path, counts in new.items():
+                known[path].append(counts)
+        for path, folders in tally.homes.items():
+            self._homes[path] |= folders
 
     def differences(self, excuses: Sequence[Problem], tables: Iterable[str]) -> Iterator[str]:
         """`excuses` are what the build reported as left out, for a reason that still holds."""
-        left_out = {(p.split, p.id): p.code for p in excuses if p.code in LEAVES_IMAGE_OUT}
+        left_out: dict[str | None, dict[str, str]] = defaultdict(dict)
+        for problem in (p for p in excuses if p.code in LEAVES_IMAGE_OUT):
+            left_out[problem.split][problem.id] = problem.code
         orphans = Counter(p.file for p in excuses if p.code == Code.ORPHAN_ANNOTATION)
-        splits = {file.path: file.split for file in self._origin.files}
+        splits = self._splits
         if self._labels:
             yield from self._labels.differences(excuses, self._tally)
-        for path, found in () if self._labels else self._coco_files(splits):
-            if path not in splits:
+        for path, found in () if self._labels else current_pool().result(self, self._coco_files):
+            if path in splits:
+                yield from self._file_differences(
+                    path, found, left_out[splits[path]], orphans[path]
+                )
+            else:
                 yield (
                     f"{path} lists {counted(found.images.total(), 'image')}, and the dataset has "
                     "nothing of it"
                 )
-                continue
-            excused = {
-                key: code for key in found.images if (code := left_out.get((splits[path], key)))
-            }
-            yield from self._file_differences(path, found, excused, orphans[path])
         yield from self._column_differences(tables)
-        files = [path for path in self._listing.tree.files if path.lower().endswith(IMAGE_ENDINGS)]
-        unused = len(set(files) - self._embedded)
-        self._tally("image_files", len(self._embedded) + unused, len(self._embedded), unused)
+        files = hashed(p for p in self._listing.tree.files if p.lower().endswith(IMAGE_ENDINGS))
+        present, unused = len(self._embedded), int(np.count_nonzero(~self._are_embedded(files)))
+        self._tally("image_files", present + unused, present, unused)
+
+    @cached_property
+    def _embedded(self) -> Hashes:
+        return np.unique(np.concatenate(self._files))
+
+    def _are_embedded(self, files: Hashes) -> npt.NDArray[np.bool_]:
+        return np.searchsorted(self._embedded, files) < np.searchsorted(
+            self._embedded, files, "right"
+        )
 
     def _file_differences(
-        self, path: str, found: _Count, excused: Mapping[str, str], orphans: int
+        self, path: str, found: Count, excused: Mapping[str, str], orphans: int
     ) -> Iterator[str]:
-        present = self._present[path]
-        absent = {key: code for key, code in excused.items() if key not in present.images}
+        keys, images = found.images.keys, Counts.joined(self._images.pop(path, []))
+        unlisted = np.flatnonzero(images.at(keys) == 0)
+        pairs = zip(unlisted.tolist(), keys.take(unlisted).to_pylist(), strict=True)
+        absent = {place: key for place, key in pairs if key in excused}
+        is_absent = np.zeros(len(keys), bool)
+        is_absent[list(absent)] = True
         for kind, theirs, ours, more in (
-            ("images", found.images, present.images, 0),
-            ("annotations", found.annotations, present.annotations, orphans),
+            ("images", found.images, images, 0),
+            ("annotations", found.annotations, Counts.joined(self._annotations[path]), orphans),
         ):
-            excuse = more + sum(map(theirs.__getitem__, absent))
+            wanted = theirs.at(keys)
+            excuse = more + int(wanted[is_absent].sum())
             self._tally(kind, theirs.total(), ours.total(), excuse)
-            wrong = [key for key in found.images if key not in absent and theirs[key] != ours[key]]
-            if wrong or theirs.total() != ours.total() + excuse:
-                where = f", first for image {wrong[0]}" if wrong else ""
+            wrong = np.flatnonzero(~is_absent & (wanted != ours.at(keys)))
+            if len(wrong) or theirs.total() != ours.total() + excuse:
+                where = f", first for image {keys[wrong[0]].as_py()}" if len(wrong) else ""
                 yield (
                     f"{path}: `{kind}` has {theirs.total():,} records, the dataset has "
                     f"{ours.total():,} "
                     f"and {excuse:,} are excused; these do not agree{where}"
                 )
-        files = self._listing.tree.files
-        for key in (key for key, code in absent.items() if code == Code.MISSING_IMAGE):
-            for file in (home + found.names[key] for home in sorted(self._homes[path])):
-                if file in files and file not in self._embedded:
+        files, homes = self._listing.tree.files, sorted(self._homes[path])
+        for place, key in absent.items():
+            for file in (home + found.name(place) for home in homes):
+                is_there = excused[key] == Code.MISSING_IMAGE and file in files
+                if is_there and not self._are_embedded(hashed([file]))[0]:
                     yield f"{path}: image {key} was left out as missing, and {file} is there"
 
     def _column_differences(self, tables: Iterable[str]) -> Iterator[str]:
@@ -166,13 +196,14 @@ class Census:
             read_table(entry, options.metadata_key, options.metadata_encoding, ignore_note).columns
         )
 
-    def _coco_files(self, known: Collection[str]) -> Iterator[tuple[str, _Count]]:
+    @cached_property
+    def _json_files(self) -> list[Entry]:
         """Those that the dataset names and, unless options chose these, any other."""
-        tree, opener = self._listing.tree, JsonOpener()
+        tree, known = self._listing.tree, self._splits
         paths = sorted(
             path for path in tree.files if path.lower().endswith(".json") or path in known
         )
-        crowds, looked_at = Counter(map(posixpath.dirname, paths)), set()
+        crowds, looked_at, chosen = Counter(map(posixpath.dirname, paths)), set(), []
         for path in paths:
             folder = posixpath.dirname(path)
             if as_unicode(path) not in known:
@@ -183,9 +214,15 @@ class Census:
                 ):
                     continue
                 looked_at |= {folder} if crowds[folder] > _CROWD else set()
-            found = _count(opener.open(tree.files[path]))
-            if as_unicode(path) in known or any(found.names.values()):
-                yield as_unicode(path), found
+            chosen.append(tree.files[path])
+        return chosen
+
+    def _coco_files(self) -> list[tuple[str, Count]]:
+        opener = JsonOpener()  # A copy lasts as long as this does.
+        texts = (opener.open(entry).for_helpers() for entry in self._json_files)
+        paths = (as_unicode(entry.path) for entry in self._json_files)
+        counts = zip(spread(count_records, texts, self._is_heavy), paths, strict=True)
+        return [(path, own) for own, path in counts if path in self._splits or own.has_names()]
 
     def _tally(self, kind: str, *numbers: int) -> None:
         for name, number in zip(self.counts[kind], numbers, strict=True):
@@ -194,40 +231,3 @@ class Census:
 
 def _is_key(name: str) -> bool:
     return bool(re.fullmatch(r"file.?name|image.?id", name, re.IGNORECASE))
-
-
-def _key(image_id: Any, name: Any) -> str:
-    return id_text(derived_id(name) if image_id is None else image_id)
-
-
-def _count(text: JsonText) -> _Count:
-    with ExitStack() as stack:
-        content: Any = text.content
-        if isinstance(content, str) and text.size:
-            # Mapped, so that a file larger than the memory can be counted. It takes a moment.
-            with explained("read", text.name), open(content, "rb") as file:
-                content = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        found = _parse(content if text.size else b"")
-    images = [(_key(record.id, record.file_name), record.file_name) for record in found.images]
-    return _Count(
-        Counter(key for key, _ in images),
-        Counter(id_text(record.image_id) for record in found.annotations or ()),
-        {key: name if type(name) is str else "" for key, name in images},
-    )
-
-
-def _parse(content: Any) -> _File:
-    """Empty for what is not COCO."""
-    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        return msgspec.json.decode(content, type=_File)
-    # Python's own parser also takes NaN, a BOM and lone surrogates.
-    with suppress(ValueError, RecursionError, AttributeError):
-        if content.find(b'"images"') >= 0:
-            whole = json.loads(content[:].rstrip(b"\x1a\0"))
-            return _File(_records(whole.get("images")), _records(whole.get("annotations")))
-    return _File([])
-
-
-def _records(values: Any) -> list[_Record]:
-    records = values if type(values) is list else ()
-    return [_Record(*map(record.get, _Record.__struct_fields__)) for record in records]

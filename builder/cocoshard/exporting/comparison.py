@@ -1,36 +1,49 @@
-"""How a dataset differs from a source.
+"""How a dataset differs from a source: its tables, which images it has, and their files."""
 
-The source's records are parsed as plain JSON, so a fault in the way to the columns cannot hide.
-"""
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, zip_longest
-from typing import Any
-
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.packed import Indices
 from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
-from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import Advance
 from cocoshard.base.text import as_unicode, shown
-from cocoshard.base.values import Record, id_text, same
+from cocoshard.base.values import id_text
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView
 from cocoshard.exporting.census import Census
+from cocoshard.exporting.record_differences import Labels, RowsTask, compare_rows, value_differences
+from cocoshard.exporting.sharing import (
+    FileBytes,
+    Hashes,
+    hashed,
+    is_heavy,
+    portable,
+    portable_files,
+    shared_out,
+    slices,
+)
 from cocoshard.files.entries import read_entries
-from cocoshard.formats.coco.json_text import Records
 from cocoshard.join.rows import Rows
 from cocoshard.join.source import Source
-from cocoshard.schema.arrays import indices, rows_of, to_values
-from cocoshard.schema.fields import parse_record
+from cocoshard.schema.arrays import to_values
+from cocoshard.schema.extra import RowExtra
 from cocoshard.schema.image_header import read_header
-from cocoshard.schema.restore import Restored
+from cocoshard.schema.restore import source_image
+
+# An image's split in the source, and its id as text.
+Key = tuple[str, str]
 
 LEFT_OUT = LEAVES_IMAGE_OUT | {Code.ORPHAN_ANNOTATION.value, Code.UNREADABLE_ANNOTATION.value}
+_SOME = 1 << 14
 
 
 def differences(
@@ -40,6 +53,7 @@ def differences(
     reported = [] if strict else [p for p, _ in dataset.problems() if p.code in LEFT_OUT]
     excuses: list[Problem] = []
     is_equal = True
+    census.begin()
     for difference in chain(
         table_differences(dataset, source),
         unexcused(source, reported, excuses),
@@ -81,6 +95,69 @@ def _subject(problem: Problem) -> tuple[str, str | None, str]:
     return "image" if problem.code in LEAVES_IMAGE_OUT else problem.file, problem.split, problem.id
 
 
+class Matched(NamedTuple):
+    """A batch's rows that the source has too."""
+
+    batch: pa.RecordBatch
+    keys: list[Key]
+    extras: list[RowExtra]
+    # In the source's rows.
+    positions: Indices
+    # A difference for each of the batch's other rows.
+    strangers: list[str]
+
+
+class Unseen:
+    """A source's rows that no row of the dataset has matched yet."""
+
+    def __init__(self, dataset: Dataset, rows: Rows) -> None:
+        self._restorer, self._rows = dataset.restorer(), rows
+        hashes = _hashes(_keys(rows))
+        self._order = np.argsort(hashes, kind="stable")
+        self._sorted, self._is_seen = hashes[self._order], np.zeros(len(rows), bool)
+
+    def match(self, batch: pa.RecordBatch, split: str) -> Matched:
+        home, extras = (
+            self._restorer.home(split),
+            list(map(RowExtra.parse, to_values(batch["extra"]))),
+        )
+        ids = map(id_text, to_values(batch["image_id"]))
+        keys = [(extra.source_split or home, own) for extra, own in zip(extras, ids, strict=True)]
+        hashes = _hashes(keys)
+        places = np.searchsorted(self._sorted, hashes).clip(max=len(self._sorted) - 1)
+        positions = self._order[places]
+        is_found = (self._sorted[places] == hashes) & ~self._is_seen[positions]
+        # Of two rows with one key, the second is not the source's.
+        is_found &= np.isin(np.arange(len(keys)), np.unique(hashes, return_index=True)[1])
+        self._is_seen[positions[is_found]] = True
+        found = np.flatnonzero(is_found).tolist()
+        return Matched(
+            batch if is_found.all() else batch.filter(pa.array(is_found)),
+            [keys[n] for n in found],
+            [extras[n] for n in found],
+            positions[is_found],
+            [
+                f"image {keys[n][1]} of {keys[n][0]} is in the dataset, but not in the source"
+                for n in np.flatnonzero(~is_found).tolist()
+            ],
+        )
+
+    def rest(self) -> Iterator[tuple[Rows, list[Key]]]:
+        """A few at a time."""
+        positions = np.flatnonzero(~self._is_seen)
+        for start in range(0, len(positions), _SOME):
+            rows = self._rows.take(positions[start : start + _SOME])
+            yield rows, list(_keys(rows))
+
+
+def _keys(rows: Rows) -> Iterator[Key]:
+    return zip(rows.source_splits, map(id_text, rows.ids), strict=True)
+
+
+def _hashes(keys: Iterable[Key]) -> Hashes:
+    return hashed(map("\0".join, keys))
+
+
 def _image_differences(
     dataset: Dataset,
     source: Source,
@@ -89,55 +166,88 @@ def _image_differences(
     excuses: list[Problem],
     advance: Advance,
 ) -> Iterator[str]:
-    rows = source.rows
-    keys = zip(rows.source_splits, map(id_text, rows.ids), strict=True)
-    unseen: dict[tuple[str | None, str], int] = {key: n for n, key in enumerate(keys)}
-    restorer, names = dataset.restorer(), dataset.manifest.class_names
-    for shard in (shard for shards in dataset.splits().values() for shard in shards):
-        for batch in dataset.batches(shard):
-            with gc_paused():
-                found, pairs = [], []
-                for row in rows_of(batch):
-                    restored = restorer.restore(row, shard.split)
-                    key = (restored.source_split, id_text(row["image_id"]))
-                    if (n := unseen.pop(key, None)) is None:
-                        found.append(
-                            f"image {key[1]} of {key[0]} is in the dataset, but not in the source"
-                        )
-                        continue
-                    pairs.append((n, restored))
-                    files = (rows.image_files[n], row.get("panoptic_mask") and rows.masks[n])
-                    census.add(restored, [entry.path for entry in files if entry])
-                found += _row_differences(
-                    rows.take(indices(n for n, _ in pairs)), [r for _, r in pairs], names
+    unseen, restorer = Unseen(dataset, source.rows), dataset.restorer()
+    labels = _labels(source, dataset.manifest.class_names)
+    own_paths = {file.path for file in dataset.manifest.origin.files}
+    gone = own_paths - {as_unicode(file.path) for file in source.files}
+    shards = [shard for shards in dataset.splits().values() for shard in shards]
+
+    def tasks() -> Iterator[tuple[RowsTask, tuple[Matched, Rows]]]:
+        for shard in shards:
+            for batch in slices(dataset.batches(shard)):
+                matched = unseen.match(batch, shard.split)
+                rows = source.rows.take(matched.positions)
+                task = RowsTask(
+                    restorer.narrowed(batch, shard.split),
+                    shard.split,
+                    portable(matched.batch),
+                    portable_files(rows),
+                    gone,
+                    rows.read_metadata(),
+                    {split: labels[split] for split, _ in matched.keys},
+                    list(rows.image_files.paths),
+                    census.has_label_files,
                 )
-                del pairs  # Or the collector would go through them all.
-            yield from found
-            advance(batch.num_rows)
-    if isinstance(dataset, SourceView):
-        excuses += (covered := list(_covered(dataset, source, unseen)))
-        for excuse in covered:
-            del unseen[excuse.split, excuse.id]
-    # Each of these has a file now. That excuses it only if the file is still no image.
+                yield task, (matched, rows)
+
+    with closing(shared_out(compare_rows, tasks(), is_heavy(shards))) as results:
+        for (found, tally), (matched, rows) in results:
+            files = FileBytes(matched.batch)
+            yield from (*matched.strangers, *found, *_file_differences(matched, files, rows))
+            masks = (m for n, m in enumerate(rows.masks) if m and files.of("panoptic_mask", n))
+            paths = chain(rows.image_files.paths, (mask.path for mask in masks))
+            census.add(tally, paths, partial(_image_file, matched, files))
+            advance(len(rows) + len(matched.strangers))
+    yield from _absent(dataset, unseen, reported, excuses)
+
+
+def _labels(source: Source, class_names: Sequence[str]) -> dict[str, Labels]:
+    """By split. An export does not use the class index, so it is held to the source's tables."""
+    numbers = {name: number for number, name in enumerate(class_names)}
+    labels: dict[str, Labels] = defaultdict(set)
+    for file in source.files:
+        pairs = file.class_names.items()
+        labels[file.split].update((numbers[name], own) for own, name in pairs if name in numbers)
+    return labels
+
+
+def _image_file(matched: Matched, files: FileBytes, row: int) -> bytes:
+    return source_image(files.of("image", row), matched.extras[row].exif)
+
+
+def _file_differences(matched: Matched, files: FileBytes, rows: Rows) -> Iterator[str]:
+    contents = rows.read_files()
+    for row, ((split, image_id), mask) in enumerate(zip(matched.keys, rows.masks, strict=True)):
+        if next(contents) != _image_file(matched, files, row):
+            yield f"image {image_id} of {split}: the bytes of {rows.image_files[row].path} differ"
+        ours, theirs = files.of("panoptic_mask", row), next(contents) if mask else b""
+        if ours != theirs and (ours or read_header(theirs)):
+            yield f"image {image_id} of {split}: its panoptic mask differs"
+
+
+def _absent(
+    dataset: Dataset, unseen: Unseen, reported: Sequence[Problem], excuses: list[Problem]
+) -> Iterator[str]:
+    """The source's images that have no row, unless they have an excuse."""
+    taken = covering_hashes(dataset)
     reasons = {(p.split, p.id): p for p in reported if p.code in LEAVES_IMAGE_OUT}
-    contents = read_entries([rows.image_files[n] for key, n in unseen.items() if key in reasons])
-    for split, image_id in unseen:
-        if (reason := reasons.get((split, image_id))) and read_header(next(contents)) is None:
-            excuses.append(reason)
-        else:
-            since = f"; it was left out as {reason.code}, which no longer holds" if reason else ""
-            yield f"image {image_id} of {split} is in the source, but not in the dataset{since}"
-
-
-def _covered(
-    view: SourceView, source: Source, unseen: Mapping[tuple[str | None, str], int]
-) -> Iterator[Problem]:
-    """An excuse for each image whose row belongs to a source that came later."""
-    taken = covering_hashes(view)
-    files = [source.rows.image_files[row] for row in unseen.values()] if taken else []
-    for (split, image_id), data in zip(unseen, read_entries(files), strict=False):
-        if xxhash.xxh3_128_digest(data) in taken:
-            yield Problem(Code.UNLISTED_IMAGE, "", image_id, "a later source has it", split)
+    for rows, keys in unseen.rest():
+        pairs = zip(keys, rows.image_files, strict=True)
+        contents = read_entries([entry for key, entry in pairs if taken or key in reasons])
+        for split, image_id in keys:
+            reason = reasons.get((split, image_id))
+            data = next(contents) if taken or reason else b""
+            if xxhash.xxh3_128_digest(data) in taken:
+                message = "a later source has it"
+                excuses.append(Problem(Code.UNLISTED_IMAGE, "", image_id, message, split))
+            # It has a file now. That excuses it only if the file is still no image.
+            elif reason and read_header(data) is None:
+                excuses.append(reason)
+            else:
+                since = (
+                    f"; it was left out as {reason.code}, which no longer holds" if reason else ""
+                )
+                yield f"image {image_id} of {split} is in the source, but not in the dataset{since}"
 
 
 def covering_hashes(dataset: Dataset) -> set[bytes]:
@@ -150,74 +260,3 @@ def covering_hashes(dataset: Dataset) -> set[bytes]:
     own = dataset.whole.manifest.sources[names.index(dataset.name)]
     hashes = [*rows["image_hash"].to_pylist(), *rows["stored_hash"].drop_null().to_pylist()]
     return {*hashes, *map(bytes.fromhex, own.overruled)}
-
-
-def _row_differences(
-    rows: Rows, restored: Sequence[Restored], names: Sequence[str]
-) -> Iterator[str]:
-    for part in rows.files:
-        path = as_unicode(part.file.path)
-        images = _parsed(part.images, part.image_rows, len(rows))
-        annotations = _parsed(part.annotations, part.annotation_rows, len(rows))
-        for ours, listed, records in zip(restored, images, annotations, strict=True):
-            where = f"{path}: image {id_text(ours.row['image_id'])}"
-            for pair in zip_longest(listed, ours.images.get(path, ())):
-                yield from value_differences(*pair, where)
-            yield from value_differences(
-                records, ours.annotations.get(path, []), f"{where}: annotations"
-            )
-    metadata = {name: to_values(column) for name, column in rows.read_metadata().items()}
-    contents = rows.read_files()
-    for number, (ours, image_file, mask) in enumerate(
-        zip(restored, rows.image_files, rows.masks, strict=True)
-    ):
-        where = f"image {id_text(ours.row['image_id'])} of {ours.source_split}"
-        if next(contents) != ours.image_file():
-            yield f"{where}: the bytes of {image_file.path} differ"
-        embedded, mask_data = ours.row.get("panoptic_mask"), mask and next(contents)
-        if mask_data != (embedded and embedded["bytes"]) and (
-            embedded or read_header(mask_data or b"")
-        ):
-            yield f"{where}: its panoptic mask differs"
-        for name, values in ((n, v) for n, v in metadata.items() if n in ours.row):
-            yield from value_differences(values[number], ours.row[name], f"{where}: {name}")
-        yield from _label_differences(rows, ours, names, where)
-
-
-def _label_differences(
-    rows: Rows, ours: Restored, names: Sequence[str], where: str
-) -> Iterator[str]:
-    """An export does not use the class index, so it is checked against the source's tables."""
-    tables = [part.file.class_names for part in rows.files if part.file.split == ours.source_split]
-    for column in filter(None, (ours.row["objects"], ours.row.get("segments"))):
-        for label, category_id in set(zip(column["category"], column["category_id"], strict=True)):
-            if not 0 <= label < len(names) or all(
-                t.get(category_id) != names[label] for t in tables
-            ):
-                yield f"{where}: category_id {category_id} has the wrong class index {label}"
-
-
-def _parsed(records: Records, owners: Indices, count: int) -> list[list[Record]]:
-    grouped: list[list[Record]] = [[] for _ in range(count)]
-    for owner, text in zip(owners.tolist(), records.read(), strict=True):
-        grouped[owner].append(parse_record(text, records.text.name))
-    return grouped
-
-
-def value_differences(theirs: Any, ours: Any, where: str) -> Iterator[str]:
-    if same(theirs, ours):
-        return
-    if type(theirs) is dict and type(ours) is dict:
-        for key in {**theirs, **ours}:
-            inner = f"{where}.{key}" if where else key
-            if key in theirs and key in ours:
-                yield from value_differences(theirs[key], ours[key], inner)
-            else:
-                yield f"{inner} is only in the {'source' if key in theirs else 'dataset'}"
-    elif type(theirs) is list and type(ours) is list and len(theirs) == len(ours):
-        for position, pair in enumerate(zip(theirs, ours, strict=True)):
-            yield from value_differences(*pair, f"{where}[{position}]")
-    elif type(theirs) is list and type(ours) is list:
-        yield f"{where}: the source has {len(theirs):,} items, the dataset {len(ours):,}"
-    else:
-        yield f"{where}: the source has {shown(theirs, 60)}, the dataset {shown(ours, 60)}"

@@ -2,28 +2,28 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
 from pathlib import PurePosixPath
 
 from cocoshard.base.concurrency import for_each
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.problems import Note
 from cocoshard.base.text import counted, listed, shown
-from cocoshard.base.values import Record, dump_bytes, loads
+from cocoshard.base.values import dump_bytes, loads
 from cocoshard.dataset.manifest import checksum
 from cocoshard.dataset.shard_writer import measure
-from cocoshard.exporting.safe_names import SafeNames, limits_of, respelled
+from cocoshard.exporting.safe_names import SafeNames, limits_of
 from cocoshard.files.tree import EXPORT_RECEIPT, path_parts
-from cocoshard.schema.restore import Restored, Restorer
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
 
 # In the receipt, a key that no path has: what the last export was of.
 _SUBJECT = ""
+# The endings of annotation files and tables.
+_TEXTS = (".json", ".csv", ".txt", ".xml", ".yaml", ".yml", ".names", ".data")
 
 
 class Destination:
@@ -45,7 +45,7 @@ class Destination:
 
     def has_images(self) -> bool:
         """Whether an earlier export may have left some."""
-        return any(path and not path.endswith((".txt", ".yaml")) for path in self._receipt)
+        return any(path and not path.lower().endswith(_TEXTS) for path in self._receipt)
 
     def require_free(self, names: Iterable[str]) -> None:
         """To fail before the long work, for files whose content is known only after it."""
@@ -153,23 +153,14 @@ class Destination:
     def _names(self) -> SafeNames:
         return SafeNames(limits_of(self.store), self._existing)
 
-    def with_safe_names(self, restorer: Restorer, folder: str) -> Callable[[Record, str], Restored]:
-        """Where a file has to be renamed here, its records follow, or they might name its twin."""
-        return lambda row, split: self._respelled(restorer.restore(row, split), folder)
-
-    def _respelled(self, image: Restored, folder: str) -> Restored:
-        for column, records in (("image", image.images), ("panoptic_mask", image.annotations)):
-            if not (file := image.row.get(column)):
-                continue
-            path = _plain(folder + file["path"])
-            if (safe := self._names.of(path)) == path:
-                continue
-            for record in chain(*records.values(), [image.row] * (column == "image")):
-                if "file_name" in record:
-                    record["file_name"] = respelled(record["file_name"], path, safe)
-            if column == "image" and (key := image.extra.metadata_key):
-                image.extra.metadata_key = str(respelled(key, path, safe))
-        return image
+    def renamed(self, folder: str, names: Iterable[str]) -> dict[str, tuple[str, str]]:
+        """For each of these files in `folder` that needs another name here: its path, and that."""
+        if not any(self._names.limits):
+            return {}
+        paths = ((name, _plain(folder + name)) for name in names)
+        return {
+            name: (path, safe) for name, path in paths if (safe := self._names.of(path)) != path
+        }
 
     def _inside(self, name: str) -> str:
         return self._contained(self._names.of(_plain(name)))

@@ -3,33 +3,49 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.curation import Condition
 from cocoshard.base.errors import DatasetError, StorageError
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import progress
 from cocoshard.base.text import listed, shown
-from cocoshard.base.values import Record, digest
+from cocoshard.base.values import digest
 from cocoshard.curation.conditions import RowFilter
 from cocoshard.dataset.integrity import require_whole
+from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView, covered_rows, source_views
 from cocoshard.exporting.destination import Destination
-from cocoshard.formats.protocols import LabelFile, Request, Writer
+from cocoshard.exporting.safe_names import respell
+from cocoshard.exporting.sharing import (
+    FILE_COLUMNS,
+    FileBytes,
+    is_heavy,
+    portable,
+    shared_out,
+    slices,
+)
+from cocoshard.formats.protocols import Embedded, Encoded, Encoder, LabelFile, Request, Writer
 from cocoshard.formats.registry import WRITERS, normaliser_for, source_writer
 from cocoshard.formats.sidecars.kept import telltale_paths
+from cocoshard.formats.sidecars.writer import labels_hold_images
 from cocoshard.metadata.table_writer import TABLE
-from cocoshard.schema.arrays import rows_of
+from cocoshard.schema.arrays import to_values
 from cocoshard.schema.labels import keypoint_conflicts
+from cocoshard.schema.restore import Restored, Restorer
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore, clear_partial_files
 
-_MOST_ROWS = 1024
+# Makes what an encoder takes from one batch, in any process.
+ToImages = Callable[[pa.RecordBatch], Iterator[Any]]
+# Each with its row's place in the batch.
+Files = list[tuple[int, LabelFile | Embedded]]
 
 
 class ChosenRows:
@@ -69,16 +85,7 @@ def write_export(
         with explained("write in", store.url), store.workspace("") as folder:
             parts = list(_open_parts(chosen, layout, folder, destination, request))
             destination.require_free(path for part in parts for path in part.paths())
-            rows: Counter[str] = Counter()
-            # An earlier export's images stay only if their bytes are right.
-            needs_images = with_images or destination.has_images()
-            for split, batch in _batches(chosen, _columns(chosen, layout, request, needs_images)):
-                with gc_paused():
-                    files = [file for part in parts for file in part.add(batch, split)]
-                rows += {split: batch.num_rows}
-                destination.write_all(f for f in files if with_images or type(f) is LabelFile)
-                if needs_images and not with_images:
-                    destination.keep_all(f for f in files if type(f) is not LabelFile)
+            rows = _write_rows(chosen, layout, parts, destination, with_images, request)
             if not rows:
                 raise DatasetError(
                     f"No row of {dataset.store.url} has the values that --where names."
@@ -98,7 +105,8 @@ class _Part(NamedTuple):
     """One writer, and the folder of the export that it fills."""
 
     dataset: Dataset
-    to_image: Callable[[Record, str], Any]
+    # Takes the batches in their order, each with its split.
+    prepare: Callable[[pa.RecordBatch, str], ToImages]
     writer: Writer[Any]
     folder: str = ""
 
@@ -106,15 +114,79 @@ class _Part(NamedTuple):
         has_table = bool(self.dataset.manifest.origin.table_key)
         return [self.folder + path for path in [*self.writer.paths(), *[TABLE] * has_table]]
 
-    def add(self, batch: pa.RecordBatch, split: str) -> Iterator[tuple[str, bytes]]:
-        own = self.dataset.own_rows(batch) if isinstance(self.dataset, SourceView) else batch
-        for row in rows_of(own):
-            for file in self.writer.add(self.to_image(row, split)):
-                path, data = self.folder + file[0], file[1]
-                yield LabelFile(path, data) if type(file) is LabelFile else (path, data)
+    def own_rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return self.dataset.own_rows(batch) if isinstance(self.dataset, SourceView) else batch
 
     def finish(self) -> Iterator[tuple[str, str]]:
         return ((self.folder + path, local) for path, local in self.writer.finish().items())
+
+
+class _Task(NamedTuple):
+    to_images: ToImages
+    encoder: Encoder[Any]
+    batch: pa.RecordBatch
+
+
+@gc_paused()
+def _encode(task: _Task) -> tuple[Encoded, Files]:
+    encoded, images = Encoded(), enumerate(task.to_images(task.batch))
+    files = [(n, file) for n, image in images for file in task.encoder.add(image, encoded)]
+    encoded.table.pack()
+    return encoded, files
+
+
+def _write_rows(
+    chosen: ChosenRows,
+    layout: str,
+    parts: Sequence[_Part],
+    destination: Destination,
+    with_images: bool,
+    request: Request,
+) -> Counter[str]:
+    # An earlier export's images stay only if their bytes are right.
+    needs_images = with_images or destination.has_images()
+    reads_images = needs_images or (
+        layout == "source" and any(labels_hold_images(part.dataset) for part in parts)
+    )
+    columns = _columns(chosen, layout, request, reads_images)
+    shards = [shard for shards in chosen.splits.values() for shard in shards]
+    rows: Counter[str] = Counter()
+
+    def tasks() -> Iterator[tuple[_Task, tuple[_Part, FileBytes]]]:
+        for split, read in _batches(chosen.dataset, shards, columns, reads_images):
+            if len(batch := chosen.filter(read)):
+                rows[split] += len(batch)
+            for part in parts:
+                if len(own := part.own_rows(batch)):
+                    task = _Task(part.prepare(own, split), part.writer.encoder, portable(own))
+                    yield task, (part, FileBytes(own))
+            advance(len(read))
+
+    with (
+        progress("Exporting", sum(shard.rows for shard in shards)) as advance,
+        closing(shared_out(_encode, tasks(), is_heavy(shards))) as results,
+    ):
+        for (encoded, files), (part, contents) in results:
+            part.writer.add(encoded)
+            written: list[tuple[str, bytes]] = []
+            kept: list[tuple[str, bytes]] = []
+            for row, file in files:
+                if isinstance(file, LabelFile):
+                    written.append((part.folder + file.path, file.data))
+                elif needs_images or file.is_label:
+                    path, data = _made(file, contents.of(file.column, row), request)
+                    is_written = with_images or file.is_label
+                    (written if is_written else kept).append((part.folder + path, data))
+            destination.write_all(written)
+            destination.keep_all(kept)
+    return rows
+
+
+def _made(file: Embedded, content: bytes, request: Request) -> tuple[str, bytes]:
+    path, data = file.convert(file.path, content) if file.convert else (file.path, content)
+    if file.counted_as:
+        request.counts[file.counted_as] += data is not content
+    return path, data
 
 
 def _open_parts(
@@ -123,8 +195,8 @@ def _open_parts(
     dataset, note = chosen.dataset, request.note
     if layout != "source":
         normaliser = normaliser_for(layout, dataset, chosen.splits)
-        to_image = normaliser.name if WRITERS[layout].columns else normaliser.normalise
-        yield _Part(dataset, to_image, WRITERS[layout].writer(normaliser, workspace, request))
+        prepare = normaliser.name if WRITERS[layout].columns else normaliser.normalise
+        yield _Part(dataset, prepare, WRITERS[layout].writer(normaliser, workspace, request))
         return
     views: dict[str, Dataset] = {f"{name}/": view for name, view in source_views(dataset).items()}
     for number, (folder, own) in enumerate((views or {"": dataset}).items()):
@@ -132,33 +204,49 @@ def _open_parts(
         curation = own.manifest.origin.curation
         is_edited = any(step.edits_rows for step in curation)
         writer = source_writer(own, local, chosen.is_whole and not curation, note, is_edited)
-        yield _Part(own, destination.with_safe_names(own.restorer(), folder), writer, folder)
+        yield _Part(own, partial(_restoring, own.restorer(), destination, folder), writer, folder)
     if covered := covered_rows(dataset):
         counts = listed(f"{count:,} of {name}" for name, count in covered.items())
         note(f"Images that a later source has too are only in that one's folder: {counts}.")
 
 
+def _restoring(
+    restorer: Restorer, destination: Destination, folder: str, batch: pa.RecordBatch, split: str
+) -> ToImages:
+    columns = (batch[name] for name in FILE_COLUMNS if name in batch.schema.names)
+    rows = zip(*(to_values(pc.struct_field(column, "path")) for column in columns), strict=True)
+    renamed = destination.renamed(folder, (path for paths in rows for path in paths if path))
+    return partial(_restored, restorer.narrowed(batch, split), split, renamed)
+
+
+def _restored(
+    restorer: Restorer, split: str, renamed: dict[str, tuple[str, str]], batch: pa.RecordBatch
+) -> Iterator[Restored]:
+    images = restorer.restore_batch(batch, split)
+    return (respell(image, renamed) for image in images) if renamed else images
+
+
 def _columns(
-    chosen: ChosenRows, layout: str, request: Request, needs_images: bool
+    chosen: ChosenRows, layout: str, request: Request, reads_images: bool
 ) -> list[str] | None:
     """None for all."""
-    if layout == "source" or not (columns := WRITERS[layout].columns):
-        return None
     features = chosen.dataset.manifest.features
-    own = [name for name in columns(request.task) if name.partition(".")[0] in features]
-    image = "image" if needs_images else "image.path"
-    return list(dict.fromkeys([image, "width", "height", *own, *chosen.columns]))
+    if layout != "source" and (columns := WRITERS[layout].columns):
+        own = [name for name in columns(request.task) if name.partition(".")[0] in features]
+        names = list(dict.fromkeys(["image", "width", "height", *own, *chosen.columns]))
+    elif reads_images:
+        return None
+    else:
+        names = list(features)
+    return names if reads_images else [f"{n}.path" if n in FILE_COLUMNS else n for n in names]
 
 
-def _batches(chosen: ChosenRows, columns: list[str] | None) -> Iterator[tuple[str, pa.RecordBatch]]:
-    dataset, shards = chosen.dataset, list(chain.from_iterable(chosen.splits.values()))
-    with progress("Exporting", sum(shard.rows for shard in shards)) as advance:
-        for shard in shards:
-            # Elsewhere this would double the download, or read the images that are not wanted.
-            if isinstance(dataset.store, LocalStore) and "image.path" not in (columns or ()):
-                require_whole(dataset.store, shard.files[dataset.manifest.main_format])
-            for batch in dataset.batches(shard, columns):
-                # A batch with no images has many rows, which are far larger as Python values.
-                for start in range(0, batch.num_rows, _MOST_ROWS):
-                    yield shard.split, chosen.filter(batch.slice(start, _MOST_ROWS))
-                advance(batch.num_rows)
+def _batches(
+    dataset: Dataset, shards: Sequence[Shard], columns: list[str] | None, reads_images: bool
+) -> Iterator[tuple[str, pa.RecordBatch]]:
+    for shard in shards:
+        # Elsewhere this would double the download, or read the images that are not wanted.
+        if isinstance(dataset.store, LocalStore) and reads_images:
+            require_whole(dataset.store, shard.files[dataset.manifest.main_format])
+        for batch in slices(dataset.batches(shard, columns)):
+            yield shard.split, batch

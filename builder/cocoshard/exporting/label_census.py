@@ -20,8 +20,6 @@ from cocoshard.base.values import Record
 from cocoshard.files.entries import read_entries
 from cocoshard.files.listing import Listing
 from cocoshard.formats.sidecars.kept import kept_bytes, kept_files
-from cocoshard.formats.sidecars.writer import label_of
-from cocoshard.schema.restore import Restored
 
 Tally = Callable[..., None]
 
@@ -66,11 +64,11 @@ class LabelCensus:
         self._kept = {f["path"]: xxhash.xxh3_64_intdigest(kept_bytes(f)) for f in others}
         self._unused = {file["path"] for file in kept_files(tables, "unused")}
 
-    def add(self, row: Restored) -> None:
+    def add(self, label: Record, objects: int, image: Callable[[], bytes]) -> None:
+        """A row's copy of its label file, if it has one. `image` gives its image's file."""
         self._rows += 1
-        if label := label_of(row):
-            data = kept_bytes(label, row.image_file() if "image_at" in label else b"")
-            objects = sum(map(len, row.annotations.values()))
+        if label:
+            data = kept_bytes(label, image() if "image_at" in label else b"")
             self._present[label["path"]] = xxhash.xxh3_64_intdigest(data), objects
 
     def differences(self, excuses: Sequence[Problem], tally: Tally) -> Iterator[str]:

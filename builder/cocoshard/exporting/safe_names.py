@@ -5,9 +5,10 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from cocoshard.schema.restore import Restored
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
 
@@ -40,7 +41,7 @@ class SafeNames:
     """Gives each path one that the disk takes, and that is no other file's."""
 
     def __init__(self, limits: Limits, existing: Iterable[str]) -> None:
-        self._limits = limits
+        self.limits = limits
         self._given: dict[str, str] = {}
         self._taken: set[str] = set()
         # How the disk spells each file and folder, by what it compares.
@@ -54,7 +55,7 @@ class SafeNames:
         return {path: safe for path, safe in self._given.items() if path != safe}
 
     def of(self, path: str) -> str:
-        if not any(self._limits):
+        if not any(self.limits):
             return path
         if path not in self._given:
             *folders, name = map(self._escaped, path.split("/"))
@@ -72,7 +73,7 @@ class SafeNames:
         return self._given[path]
 
     def _escaped(self, part: str) -> str:
-        if not self._limits.has_windows_names:
+        if not self.limits.has_windows_names:
             return part
         return _NOT_ON_WINDOWS.sub(lambda found: f"%{ord(found[0]):02X}", part)
 
@@ -80,7 +81,20 @@ class SafeNames:
         return self._spellings.setdefault(self._compared(path), path)
 
     def _compared(self, path: str) -> str:
-        return unicodedata.normalize("NFC", path).lower() if self._limits.ignores_case else path
+        return unicodedata.normalize("NFC", path).lower() if self.limits.ignores_case else path
+
+
+def respell(image: Restored, renamed: Mapping[str, tuple[str, str]]) -> Restored:
+    """Where a file has to be renamed, its records follow, or they might name its twin."""
+    for column, by_file in (("image", image.images), ("panoptic_mask", image.annotations)):
+        if not ((file := image.row.get(column)) and (paths := renamed.get(file["path"]))):
+            continue
+        for record in itertools.chain(*by_file.values(), [image.row] * (column == "image")):
+            if isinstance(record, dict) and "file_name" in record:
+                record["file_name"] = respelled(record["file_name"], *paths)
+        if column == "image" and (key := image.extra.metadata_key):
+            image.extra.metadata_key = str(respelled(key, *paths))
+    return image
 
 
 def respelled(name: object, path: str, safe: str) -> object:

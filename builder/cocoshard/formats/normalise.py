@@ -3,19 +3,21 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from cocoshard.base.values import Record, dumps, id_text, is_int_text, same, without
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.metadata.table_writer import table_row
 from cocoshard.schema import keypoints
+from cocoshard.schema.arrays import rows_of, to_values
 from cocoshard.schema.boxes import rotation_in, without_declaration
 from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra, rle_size
@@ -35,77 +37,121 @@ class NormalisedImage:
     split: str
     # With an integer id that is unique in the split, and a plain name that is unique in all.
     record: Record
-    # The embedded copy, whose orientation tag agrees with the boxes.
-    data: bytes
     # Each `category_id` is a class index. None stands for what the dataset does not have.
     objects: list[Record]
-    captions: list[str] | None
+    captions: list[Record] | None
     segments: list[Record] | None
-    panoptic_mask: bytes | None
     table_row: Record | None
     # The dataset's own, for a writer that needs no records.
     row: Record
 
 
+# Makes the images of one batch, in any process.
+Normalise = Callable[[pa.RecordBatch], Iterator[NormalisedImage]]
+
+
 class Normaliser:
+    """Gives out names and numbers, which depend on the rows before."""
+
     def __init__(
         self, dataset: Dataset, splits: dict[str, list[Shard]], keeps_category_ids: bool
     ) -> None:
         self.dataset, self.splits = dataset, list(splits)
         self.categories = _category_table(dataset, keeps_category_ids)
-        # LVIS lists, for each image, the classes that it lacks or has only some of.
-        keys = dataset.manifest.origin.image_keys
-        self._id_lists = [key for key in keys if key.endswith("category_ids")]
-        self._category_ids = _new_category_ids(dataset, self.categories) if self._id_lists else {}
-        self.licenses, self._license_ids = _license_table(dataset)
-        self._origin = dataset.manifest.origin
+        self.licenses, license_ids = _license_table(dataset)
+        self._records = _Records(dataset, self.categories, license_ids)
         self._numberings = cache(lambda split: _numberings(dataset, splits[split]))
-        self._names = _SafeNames()
+        self._names, self._captions = _SafeNames(), _Numbering()
 
     def image_id(self, own_id: Any, split: str) -> int:
         """Takes each split's rows in their order, as `normalise` does."""
-        return self._numberings(split)[0](own_id)
+        images = self._numberings(split)[0]
+        return images.take(1) if images else int(own_id)
 
-    def normalise(self, row: Record, split: str) -> NormalisedImage:
-        """Takes each split's rows in their order."""
-        object_number = self._numberings(split)[1]
-        name, image_id = (
-            self._names.for_path(row["image"]["path"]),
-            self.image_id(row["image_id"], split),
+    def normalise(self, batch: pa.RecordBatch, split: str) -> Normalise:
+        """Takes the batches in their order."""
+        objects = self._numberings(split)[1]
+        captions = batch["captions"].flatten() if "captions" in batch.schema.names else ()
+        return partial(
+            self._records.images,
+            split,
+            self._names_in(batch),
+            [self.image_id(own, split) for own in to_values(batch["image_id"])],
+            objects.take(len(batch["objects"].field("id").flatten())) if objects else None,
+            self._captions.take(len(captions)),
         )
-        objects = [
-            _annotation(cell, row) | {"id": object_number(cell["id"]), "image_id": image_id}
-            for cell in each_object(row["objects"])
-        ]
-        record: Record = implied_record(row, self._origin.image_keys) | {
-            "id": image_id,
-            "file_name": name,
-        }
+
+    def name(self, batch: pa.RecordBatch, split: str) -> Normalise:
+        """Only the names are set, so the rows may lack most of their columns."""
+        return partial(_named, split, self._names_in(batch))
+
+    def _names_in(self, batch: pa.RecordBatch) -> list[str]:
+        return list(map(self._names.for_path, to_values(batch["image"].field("path"))))
+
+
+def _named(split: str, names: list[str], batch: pa.RecordBatch) -> Iterator[NormalisedImage]:
+    for name, row in zip(names, rows_of(batch), strict=True):
+        yield NormalisedImage(split, {"file_name": name}, [], None, None, None, row)
+
+
+class _Records:
+    """All of normalising that needs no other row."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        categories: list[Record],
+        license_ids: dict[tuple[str, str], int] | None,
+    ) -> None:
+        self._origin = replace(dataset.manifest.origin, files=(), notes=())
+        self._has_sources, self._license_ids = bool(dataset.manifest.sources), license_ids
+        # LVIS lists, for each image, the classes that it lacks or has only some of.
+        self._id_lists = [key for key in self._origin.image_keys if key.endswith("category_ids")]
+        self._category_ids = _new_category_ids(dataset, categories) if self._id_lists else {}
+
+    def images(
+        self,
+        split: str,
+        names: list[str],
+        image_ids: list[int],
+        first_object: int | None,
+        first_caption: int,
+        batch: pa.RecordBatch,
+    ) -> Iterator[NormalisedImage]:
+        """With no `first_object`, the objects keep their ids."""
+        object_ids, caption_ids = itertools.count(first_object or 0), itertools.count(first_caption)
+        for row, name, image_id in zip(rows_of(batch), names, image_ids, strict=True):
+            objects = [_annotation(cell, row) for cell in each_object(row["objects"])]
+            for record in objects:
+                if first_object is not None:
+                    record["id"] = next(object_ids)
+                record["image_id"] = image_id
+            texts = row.get("captions")
+            captions = texts and [
+                {"id": next(caption_ids), "image_id": image_id, "caption": text} for text in texts
+            ]
+            mask = row.get("panoptic_mask")
+            yield NormalisedImage(
+                split,
+                self._image_record(row, image_id, name),
+                objects,
+                captions,
+                mask and [_annotation(cell, row) for cell in each_object(row["segments"])],
+                self._table_row(row, name),
+                row,
+            )
+
+    def _image_record(self, row: Record, image_id: int, name: str) -> Record:
+        record = implied_record(row, self._origin.image_keys)
+        record.update(id=image_id, file_name=name)
         if self._license_ids is not None and "license" in record:
             own = (row[SOURCE_NAME], id_text(record.pop("license")))
             record |= {"license": self._license_ids[own]} if own in self._license_ids else {}
         for key in (key for key in self._id_lists if type(record.get(key)) is list):
-            source = row[SOURCE_NAME] if self.dataset.manifest.sources else None
+            source = row[SOURCE_NAME] if self._has_sources else None
             own_ids = ((source, id_text(own)) for own in record[key])
             record[key] = [self._category_ids[own] for own in own_ids if own in self._category_ids]
-        mask = row.get("panoptic_mask")
-        return NormalisedImage(
-            split,
-            record,
-            row["image"]["bytes"],
-            objects,
-            row.get("captions"),
-            mask and [_annotation(cell, row) for cell in each_object(row["segments"])],
-            mask and mask["bytes"],
-            self._table_row(row, name),
-            row,
-        )
-
-    def name(self, row: Record, split: str) -> NormalisedImage:
-        """Only the name and the image are set, so the row may lack most of its columns."""
-        record = {"file_name": self._names.for_path(row["image"]["path"])}
-        data = row["image"].get("bytes", b"")
-        return NormalisedImage(split, record, data, [], None, None, None, None, row)
+        return record
 
     def _table_row(self, row: Record, name: str) -> Record | None:
         key = self._origin.table_key
@@ -134,10 +180,22 @@ def _annotation(cell: Record, row: Record) -> Record:
     return record
 
 
+class _Numbering:
+    """1, 2, 3."""
+
+    def __init__(self) -> None:
+        self._last = 0
+
+    def take(self, count: int) -> int:
+        """The first of so many."""
+        self._last += count
+        return self._last - count + 1
+
+
 def _numberings(
     dataset: Dataset, shards: list[Shard]
-) -> tuple[Callable[[Any], int], Callable[[Any], int]]:
-    """For a split's images and its objects: the source's ids if they will do, else 1, 2, 3."""
+) -> tuple[_Numbering | None, _Numbering | None]:
+    """For a split's images and its objects. None if the source's ids will do."""
     images, objects = [], []
     for shard in shards:
         for batch in dataset.batches(shard, ["image_id", "objects.id"]):
@@ -149,14 +207,13 @@ def _numberings(
     )
 
 
-def _numbering(ids: pa.Array, lowest: int) -> Callable[[Any], int]:
+def _numbering(ids: pa.Array, lowest: int) -> _Numbering | None:
     if ids.type == pa.int64():
         numbers = np.unique(ids.to_numpy())
         # It also keeps ids in float64.
         if len(numbers) == len(ids) and ((numbers >= lowest) & (numbers < 2**53)).all():
-            return int
-    counter = itertools.count(1)
-    return lambda _: next(counter)
+            return None
+    return _Numbering()
 
 
 class _SafeNames:

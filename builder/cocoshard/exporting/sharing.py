@@ -1,0 +1,106 @@
+"""Sharing a dataset's rows among the cores.
+
+This process reads the shards and does all that needs a store or an image's bytes. So any store
+will do, no credential is sent anywhere, and a helper that is killed has written nothing.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from cocoshard.base.workers import spread
+from cocoshard.dataset.manifest import Shard
+from cocoshard.dataset.shard_reader import without_bytes
+from cocoshard.formats.coco.json_text import Records
+from cocoshard.join.rows import FileRows, Rows
+
+T = TypeVar("T")
+K = TypeVar("K")
+R = TypeVar("R")
+Hashes: TypeAlias = npt.NDArray[np.bytes_]
+
+FILE_COLUMNS = ("image", "panoptic_mask")
+# A batch with no images has many rows, which are far larger as Python values.
+_MOST_ROWS = 1024
+# With fewer images and objects, the work is done before a helper has started.
+_WORTH_A_HELPER = 50_000
+
+
+def shared_out(
+    function: Callable[[T], R], tasks: Iterable[tuple[T, K]], is_heavy: bool
+) -> Generator[tuple[R, K], None, None]:
+    """Each task's result in order, with what came beside the task and stayed here."""
+    waiting: deque[K] = deque()
+
+    def sent() -> Iterator[T]:
+        for task, stays in tasks:
+            waiting.append(stays)
+            yield task
+
+    with closing(spread(function, sent(), is_heavy)) as results:
+        for result in results:
+            yield result, waiting.popleft()
+
+
+def is_heavy(shards: Sequence[Shard]) -> bool:
+    return sum(shard.rows + shard.objects for shard in shards) >= _WORTH_A_HELPER
+
+
+def slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in filter(len, batches):
+        size = math.ceil(len(batch) / math.ceil(len(batch) / _MOST_ROWS))
+        yield from (batch.slice(start, size) for start in range(0, len(batch), size))
+
+
+def portable(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Without its files' bytes, and copied, since a slice would pickle all that it is cut from."""
+    return pa.concat_batches([without_bytes(batch, FILE_COLUMNS)])
+
+
+def portable_files(rows: Rows) -> list[FileRows]:
+    """The files that have records of these rows."""
+
+    def own(records: Records) -> Records:
+        if isinstance(records.text.content, bytes):
+            return records.detached()
+        return replace(records, text=records.text.for_helpers())
+
+    return [
+        replace(part, images=own(part.images), annotations=own(part.annotations))
+        for part in rows.files
+        if len(part.images) or len(part.annotations)
+    ]
+
+
+class FileBytes:
+    """A batch's images and masks."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self._batch = batch
+
+    @cached_property
+    def _columns(self) -> dict[str, list[bytes | None]]:
+        """Not copied while the batch waits its turn."""
+        names = (name for name in FILE_COLUMNS if name in self._batch.schema.names)
+        columns = {name: pc.struct_field(self._batch[name], "bytes") for name in names}
+        return {name: own.to_numpy(zero_copy_only=False).tolist() for name, own in columns.items()}
+
+    def of(self, column: str, row: int) -> bytes:
+        """Empty where there is none."""
+        return (column in self._columns and self._columns[column][row]) or b""
+
+
+def hashed(texts: Iterable[str]) -> Hashes:
+    """To look texts up with no Python object for each."""
+    encoded = (text.encode(errors="surrogatepass") for text in texts)
+    return np.fromiter(map(xxhash.xxh3_128_digest, encoded), "S16")
