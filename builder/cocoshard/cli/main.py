@@ -60,7 +60,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Dask and the Hub's client may want pandas.
     is_plain = not any("--scheduler" in word or "hf://" in word for word in sys.argv)
-    if is_plain and sys.argv[1:2] in (["build"], ["add"], ["check"], ["export"], ["master"]):
+    if is_plain and sys.argv[1:2] in (
+        ["build"],
+        ["add"],
+        ["check"],
+        ["export"],
+        ["verify"],
+        ["master"],
+    ):
         hide_pandas()
         keep_freed_memory()
     program(prog_name="cocoshard")

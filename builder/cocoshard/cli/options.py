@@ -94,15 +94,16 @@ source_options = _together(
 )
 
 
+workers_option = click.option(
+    "--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]"
+)
 writing_options = _together(
     click.option(
         "--max-shard-size",
         metavar="SIZE",
         help="Cut data files at about this size. [default: 500MB, or as last time]",
     ),
-    click.option(
-        "--workers", type=click.IntRange(1), metavar="N", help="Cores to use. [default: all]"
-    ),
+    workers_option,
     click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster."),
     click.option(
         "--keep",

@@ -8,7 +8,13 @@ import cocoshard
 from cocoshard.base.text import counted, human_size, listed
 from cocoshard.cli.grouping import Command
 from cocoshard.cli.history import add, build, diff, info, restore
-from cocoshard.cli.options import common_options, curation_options, source_options, split_options
+from cocoshard.cli.options import (
+    common_options,
+    curation_options,
+    source_options,
+    split_options,
+    workers_option,
+)
 from cocoshard.cli.printing import class_table, problem_count, rows_by_split, show, tell, warn
 
 
@@ -44,6 +50,7 @@ def check(as_json: bool, **options: Any) -> None:
 @click.option(
     "--against", metavar="SOURCE", help="Also compare every record and image with this source."
 )
+@workers_option
 @source_options
 @common_options
 def verify(as_json: bool, **options: Any) -> None:
@@ -93,6 +100,7 @@ def verify(as_json: bool, **options: Any) -> None:
 )
 @click.option("--split", metavar="NAME", help="Export only this split.")
 @click.option("--no-images", is_flag=True, help="Write only the annotations and the table.")
+@workers_option
 @curation_options
 @source_options
 @common_options
