@@ -69,7 +69,7 @@ class Census:
     def __init__(self, dataset: Dataset, listing: Listing) -> None:
         self._origin, self._listing = dataset.manifest.origin, listing
         self._splits = {file.path: file.split for file in self._origin.files}
-        self._is_heavy = is_heavy(dataset.manifest.shards)
+        self._is_heavy = is_heavy(dataset.manifest.shards, reads_images=False)
         # These three by annotation file.
         self._images: dict[str, list[Counts]] = defaultdict(list)
         self._annotations: dict[str, list[Counts]] = defaultdict(list)

@@ -164,7 +164,7 @@ def _write_rows(
 
     with (
         progress("Exporting", sum(shard.rows for shard in shards)) as advance,
-        closing(shared_out(_encode, tasks(), is_heavy(shards))) as results,
+        closing(shared_out(_encode, tasks(), is_heavy(shards, reads_images))) as results,
     ):
         for (encoded, files), (part, contents) in results:
             part.writer.add(encoded)

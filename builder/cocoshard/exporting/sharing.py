@@ -34,6 +34,8 @@ FILE_COLUMNS = ("image", "panoptic_mask")
 _MOST_ROWS = 1024
 # With fewer images and objects, the work is done before a helper has started.
 _WORTH_A_HELPER = 50_000
+# Moving such images is all the work, and each task that waited would hold some.
+_LARGE_ROW = 4 << 20
 
 
 def shared_out(
@@ -52,8 +54,11 @@ def shared_out(
             yield result, waiting.popleft()
 
 
-def is_heavy(shards: Sequence[Shard]) -> bool:
-    return sum(shard.rows + shard.objects for shard in shards) >= _WORTH_A_HELPER
+def is_heavy(shards: Sequence[Shard], reads_images: bool = True) -> bool:
+    rows = sum(shard.rows for shard in shards)
+    if reads_images and sum(shard.arrow_bytes for shard in shards) > rows * _LARGE_ROW:
+        return False
+    return rows + sum(shard.objects for shard in shards) >= _WORTH_A_HELPER
 
 
 def slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

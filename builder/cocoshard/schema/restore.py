@@ -70,6 +70,8 @@ class Restorer:
         extras = batch["extra"].filter(pc.match_substring(batch["extra"], '"source_split"'))
         named = (RowExtra.parse(text).source_split for text in extras.to_pylist())
         splits = dict.fromkeys([self.home(split), *named])
+        if splits.keys() >= self._files.keys():
+            return self
         files = [file for own in splits for file in self._files.get(own, ())]
         return Restorer(files, self._image_keys, self._empty_masks)
 
