@@ -131,7 +131,7 @@ class _Task(NamedTuple):
 def _encode(task: _Task) -> tuple[Encoded, Files]:
     encoded, images = Encoded(), enumerate(task.to_images(task.batch))
     files = [(n, file) for n, image in images for file in task.encoder.add(image, encoded)]
-    encoded.table.pack()
+    encoded.pack()
     return encoded, files
 
 

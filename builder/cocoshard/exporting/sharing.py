@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from cocoshard.base.workers import spread
+from cocoshard.base.workers import current_pool, spread
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.shard_reader import without_bytes
 from cocoshard.formats.coco.json_text import Records
@@ -43,15 +43,21 @@ def shared_out(
 ) -> Generator[tuple[R, K], None, None]:
     """Each task's result in order, with what came beside the task and stayed here."""
     waiting: deque[K] = deque()
+    # What only this process can do comes first. It takes a task when it would have to wait.
+    pool, unsent = current_pool(), iter(tasks)
 
     def sent() -> Iterator[T]:
-        for task, stays in tasks:
-            waiting.append(stays)
-            yield task
+        while True:
+            with pool.occupied():
+                if (pair := next(unsent, None)) is None:
+                    return
+            waiting.append(pair[1])
+            yield pair[0]
 
     with closing(spread(function, sent(), is_heavy)) as results:
         for result in results:
-            yield result, waiting.popleft()
+            with pool.occupied():
+                yield result, waiting.popleft()
 
 
 def is_heavy(shards: Sequence[Shard], reads_images: bool = True) -> bool:

@@ -75,6 +75,11 @@ class Encoded:
         else:
             pieces.append(dump_bytes(records)[1:-1])
 
+    def pack(self) -> None:
+        """A few large values cross a pipe far sooner than many small ones."""
+        self.records = {key: [b",".join(pieces)] for key, pieces in self.records.items()}
+        self.table.pack()
+
 
 class Request(NamedTuple):
     """What an export asks of its writer, and where the writer tells what it did."""
