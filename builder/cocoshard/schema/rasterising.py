@@ -80,9 +80,7 @@ class RunMask:
         """COCO's uncompressed counts, at a size."""
         runs = self.runs
         if (width, height) != (self.width, self.height):
-            flat = self.pixels(width, height).T.ravel()
-            changes = np.flatnonzero(np.diff(flat, prepend=False))
-            runs = np.diff(changes, prepend=0, append=len(flat))
+            runs = rle.mask_runs(self.pixels(width, height))
         return list(runs.tolist())
 
 

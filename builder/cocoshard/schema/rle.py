@@ -7,6 +7,7 @@ from itertools import chain
 from operator import sub
 
 import numpy as np
+import numpy.typing as npt
 
 from cocoshard.base.packed import Indices
 
@@ -57,6 +58,12 @@ def decompress(text: str) -> Indices | None:
 
 def runs_of(counts: str | list[int]) -> Indices | None:
     return decompress(counts) if isinstance(counts, str) else np.array(counts, np.int64)
+
+
+def mask_runs(mask: npt.NDArray[np.bool_]) -> Indices:
+    """Down the columns, starting with the background."""
+    flat = mask.T.ravel()
+    return np.diff(np.flatnonzero(np.diff(flat, prepend=False)), prepend=0, append=len(flat))
 
 
 def box_and_area(runs: Indices, height: int) -> tuple[list[float], float] | None:
