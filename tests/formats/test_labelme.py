@@ -105,6 +105,15 @@ def test_a_mask_becomes_rle_with_its_groups_other_parts(tmp_path):
     assert (objects["bbox"], objects["area"]) == ([[5, 2, 3, 2], [0, 0, 39, 30]], [4, 7])
 
 
+def test_a_mask_with_long_runs(tmp_path):
+    files = {"a.jpg": picture(size=(400, 300))}
+    mark = shape([[390, 7], [391, 7]], "mask", mask=png_of([[1, 1]]))
+    files["a.json"] = labelme_json(mark, imageWidth=400, imageHeight=300)
+    (counts,) = build_files(tmp_path, files).objects["rle"]
+    mask = coco_mask.decode({"size": [300, 400], "counts": counts})
+    assert np.argwhere(mask).tolist() == [[7, 390], [7, 391]]
+
+
 def test_points_and_lines_are_kept_without_a_polygon(tmp_path):
     kinds = {"point": TRIANGLE[:1], "line": TRIANGLE[:2], "linestrip": TRIANGLE, "points": TRIANGLE}
     built = one_file(tmp_path, *(shape(points, kind) for kind, points in kinds.items()))

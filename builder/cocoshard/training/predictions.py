@@ -55,10 +55,7 @@ class Prediction:
             size = pixels.shape[1:] if pixels.ndim == 3 and len(pixels) == 1 else pixels.shape
             if pixels.size and not pixels.min() >= 0:
                 raise self._error("has a mask with NaN or logits. Give booleans or probabilities.")
-            flat = (pixels > 0.5).reshape(size).T.ravel()
-            counts = np.diff(
-                np.flatnonzero(np.diff(flat, prepend=False)), prepend=0, append=len(flat)
-            ).tolist()
+            counts = rle.mask_runs((pixels > 0.5).reshape(size)).tolist()
         if size != shape:
             raise self._error(
                 f"has a mask of shape {size}, and the image has {shape}. Resize it to the row's "

@@ -144,8 +144,7 @@ def _masked(shapes: list[_Shape], polygons: list[list[float]], width: int, heigh
         x, y = (int(min(axis)) for axis in _axes(shape.points))
         if -shape.pixels.width < x < width and -shape.pixels.height < y < height:
             canvas.paste(1, (x, y), shape.pixels)
-    flat = np.asarray(canvas).T.ravel().astype(bool)
-    runs = np.diff(np.flatnonzero(np.diff(flat, prepend=False)), prepend=0, append=len(flat))
+    runs = rle.mask_runs(np.asarray(canvas).astype(bool))
     box, area = rle.box_and_area(runs, height) or ([0.0] * 4, 0.0)
     mask = {"size": [height, width], "counts": rle.compress(runs.tolist())}
     return {"bbox": box, "area": area, "segmentation": mask}
