@@ -45,7 +45,7 @@ SCHEMA = pa.schema(
         "stored_hash": pa.binary(16),
     }
 )
-NAMING = ["split", "source_split", "image_id", "path", "source_name", "source_image_id"]
+NAMING = "split source_split image_id file_name path source_name source_image_id".split()
 # By source and path.
 FileKeys: TypeAlias = dict[tuple[str | None, str], int]
 
