@@ -1,12 +1,15 @@
 """A cocoshard dataset as the source of another, or of itself."""
 
+import io
+
 import pytest
+from PIL import Image
 
 import cocoshard
 from cocoshard import CocoshardError
 from support.readers import parquet_rows
 from support.roundtrip import comparable
-from support.sources import snapshot
+from support.sources import coco, image, picture, snapshot, write_source
 from support.versions import by_split
 from support.weeks import Shot, class_names, seen_in, write_week
 
@@ -184,3 +187,29 @@ def test_the_ids_of_rows_that_were_curated_away_are_not_given_out_again(tmp_path
     assert not list(out.glob(".cocoshard/kept-*"))
     cocoshard.add(out, write_week(tmp_path / "w2", [Shot(3)]))
     assert seen_in(out)[3][3:] == (3, (3,))
+
+
+def test_a_leak_names_both_rows_as_where_knows_them(tmp_path, out):
+    photo, copy = picture(3, (160, 120)), io.BytesIO()
+    Image.open(io.BytesIO(photo)).save(copy, "PNG")
+    data = coco([image(1, "a.jpg", width=160, height=120)])
+    for name, content, split in (("w1", photo, "train"), ("w2", copy.getvalue(), "test")):
+        source = write_source(tmp_path / name, data, {"images/a.jpg": content})
+        cocoshard.add(out, source, to_split=split)
+    ids = {row["source_name"]: row["image_id"] for row in parquet_rows(out)}
+    (leak,) = cocoshard.check(out, decode=True).details
+    assert leak.message == (
+        f"'a.jpg' of test (image_id={ids['w2']}, source_name=w2) looks like a copy of "
+        f"'a.jpg' of train (image_id={ids['w1']}, source_name=w1)"
+    )
+    for split, name in (("train", "w2"), ("test", "w1")):
+        left = cocoshard.check(out, decode=True, where=f"image_id!={ids[name]}")
+        assert (left.rows, left.problems) == ({split: 1}, {})
+
+
+def test_a_leak_in_a_dataset_of_one_source_has_no_source_name(tmp_path, out):
+    shots = [Shot(1, split="train"), Shot(1, split="test")]
+    cocoshard.build(write_week(tmp_path / "w", shots), out)
+    assert [problem.message for problem in cocoshard.check(out).details] == [
+        "'IMG_0002.png' of test (image_id=2) is identical to 'IMG_0001.png' of train (image_id=1)"
+    ]

@@ -1,8 +1,9 @@
 """Reading every row as a build would, and looking for images that are in two splits."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -17,6 +18,9 @@ from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.dataset.row_index import NAMING, copies_across_splits
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.pipeline.shard_task import Counts
+from cocoshard.schema.columns import SOURCE_NAME
+
+_file_of = itemgetter("split", SOURCE_NAME, "path")
 
 
 def check_rows(
@@ -35,12 +39,11 @@ def check_rows(
             indexes.append(indexer.table())
     index = pa.concat_tables(indexes)
     files = {file.split: file.path for file in reversed(prepared.source.files)}
-    for code, row, message in _image_faults(index, decoded):
+    leak = _leak_of_rows if prepared.source.dataset else _leak_of_files
+    for code, row, message in _image_faults(index, decoded, leak):
         split, source = row["source_split"], row["source_name"]
-        image_id, file = (
-            row["source_image_id"] or row["image_id"],
-            row["path"] if source else files[split],
-        )
+        image_id = row["source_image_id"] or row["image_id"]
+        file = row["path"] if source else files[split]
         problems.append(Problem(code, file, image_id, message, split, image_id, source))
     return dict(counts), problems, index
 
@@ -64,16 +67,27 @@ def _decoded(batch: pa.RecordBatch) -> Iterator[_Decoded]:
     return map_ahead(decode, batch.select(columns).to_pylist(), worker_count(None))
 
 
+def _leak_of_files(copy: Record, verb: str, first: Record) -> str:
+    return f"{shown(copy['path'])} {verb} {shown(first['path'])} of {first['split']}"
+
+
+def _leak_of_rows(copy: Record, verb: str, first: Record) -> str:
+    """By the columns with which `--where` takes either one out. Names alone may be equal."""
+
+    def named(row: Record) -> str:
+        values = (f"{name}={row[name]}" for name in ("image_id", SOURCE_NAME) if row[name])
+        return f"{shown(row['file_name'])} of {row['split']} ({', '.join(values)})"
+
+    return f"{named(copy)} {verb} {named(first)}"
+
+
 def _image_faults(
-    index: pa.Table, decoded: Sequence[_Decoded]
+    index: pa.Table, decoded: Sequence[_Decoded], leak: Callable[[Record, str, Record], str]
 ) -> Iterator[tuple[Code, Record, str]]:
     identical = set()
     for copy, first in copies_across_splits(index):
-        identical.add((copy["split"], copy["path"]))
-        message = (
-            f"{shown(copy['path'])} is identical to {shown(first['path'])} of {first['split']}"
-        )
-        yield Code.IMAGE_IN_TWO_SPLITS, copy, message
+        identical.add(_file_of(copy))
+        yield Code.IMAGE_IN_TWO_SPLITS, copy, leak(copy, "is identical to", first)
     if not decoded:
         return
     from cocoshard.pipeline.look_alikes import look_alikes
@@ -84,12 +98,8 @@ def _image_faults(
     whole = (n for n, (thumbnail, _) in enumerate(decoded) if thumbnail is not None)
     earlier: list[int] = []
     for _, group in groupby(whole, lambda n: rows[n]["split"]):
-        later = [n for n in group if (rows[n]["split"], rows[n]["path"]) not in identical]
+        later = [n for n in group if _file_of(rows[n]) not in identical]
         pairs = look_alikes(*([decoded[n].thumbnail for n in side] for side in (later, earlier)))
         for copy, first in ((rows[later[a]], rows[earlier[b]]) for a, b in sorted(pairs.items())):
-            message = (
-                f"{shown(copy['path'])} looks like a copy of {shown(first['path'])} of "
-                f"{first['split']}"
-            )
-            yield Code.IMAGE_IN_TWO_SPLITS, copy, message
+            yield Code.IMAGE_IN_TWO_SPLITS, copy, leak(copy, "looks like a copy of", first)
         earlier += later
