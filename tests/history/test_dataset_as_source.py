@@ -9,7 +9,7 @@ import cocoshard
 from cocoshard import CocoshardError
 from support.readers import parquet_rows
 from support.roundtrip import comparable
-from support.sources import coco, image, picture, snapshot, write_source
+from support.sources import annotation, coco, image, picture, snapshot, write_source
 from support.versions import by_split
 from support.weeks import Shot, class_names, seen_in, write_week
 
@@ -213,3 +213,30 @@ def test_a_leak_in_a_dataset_of_one_source_has_no_source_name(tmp_path, out):
     assert [problem.message for problem in cocoshard.check(out).details] == [
         "'IMG_0002.png' of test (image_id=2) is identical to 'IMG_0001.png' of train (image_id=1)"
     ]
+
+
+def troubled(folder, shade):
+    """Image 1 has a box of no size, image 2 no file, and an annotation no image."""
+    objects = [annotation(1, 1, bbox=[1, 1, 0, 0]), annotation(2, 2), annotation(3, 9)]
+    data = coco([image(1, f"{folder.name}.jpg"), image(2)], objects)
+    source = write_source(folder, data, {f"images/{folder.name}.jpg": picture(shade)})
+    (source / "images/2.jpg").unlink()
+    return source
+
+
+@pytest.mark.parametrize("where", ["source_name!=w2", "source_name=w1", "file_name!=w2.jpg"])
+def test_a_source_that_is_taken_out_takes_its_problems(tmp_path, out, where):
+    weeks = [troubled(tmp_path / "w1", 1), troubled(tmp_path / "w2", 2)]
+    codes = ["doubtful-box", "missing-image", "orphan-annotation"]
+    assert cocoshard.add(out, weeks).problems == dict.fromkeys(codes, 2)
+    for result in (cocoshard.build(out, out, where=where), cocoshard.check(out)):
+        assert sorted((p.source, p.code) for p in result.details) == [("w1", c) for c in codes]
+    assert [cocoshard.verify(out, against=week).differences for week in weeks] == [(), ()]
+
+
+def test_covered_annotations_keep_their_doubts(tmp_path, out):
+    later = write_source(tmp_path / "w2", coco([image(1)]), {"images/1.jpg": picture(1)})
+    cocoshard.add(out, [first := troubled(tmp_path / "w1", 1), later])
+    assert len(cocoshard.build(out, out, where="width>0").details) == 3
+    assert cocoshard.build(out, out, where="source_name!=w1").problems == {"doubtful-box": 1}
+    assert cocoshard.verify(out, against=first).differences == ()

@@ -111,18 +111,27 @@ class RowFilter:
 
     def passes(self, batch: pa.RecordBatch) -> Mask:
         passes = np.ones(len(batch), np.bool_)
-        for column, tests in self._tests.items():
-            wanted = [value for sign, value in tests if sign == "="]
-            unwanted = [value for sign, value in tests if sign == "!="]
+        for column in self._tests:
             if column is None:
+                wanted, unwanted = self._values(None, "="), self._values(None, "!=")
                 passes &= (_has(batch, wanted) if wanted else True) & ~_has(batch, unwanted)
-                continue
-            is_there = column in batch.schema.names
-            values = batch[column].to_pylist() if is_there else [None] * len(batch)
-            passes &= [(v in wanted or not wanted) and v not in unwanted for v in values]
-            for sign, bound in (test for test in tests if test[0] in _ORDERS):
+            elif column in batch.schema.names:
+                passes &= self.admits(column, batch[column].to_pylist())
+            else:
+                passes &= self.admits(column, [None] * len(batch))
+        return passes
+
+    def admits(self, column: str, values: Sequence[Any]) -> Mask:
+        """Which values meet the conditions on one column."""
+        wanted, unwanted = self._values(column, "="), self._values(column, "!=")
+        passes = np.array([(v in wanted or not wanted) and v not in unwanted for v in values], bool)
+        for sign, bound in self._tests.get(column, ()):
+            if sign in _ORDERS:
                 passes &= [v is not None and _compares(v, sign, bound, column) for v in values]
         return passes
+
+    def _values(self, column: str | None, sign: str) -> list[Any]:
+        return [value for own, value in self._tests.get(column, ()) if own == sign]
 
 
 def _compares(value: Any, sign: str, bound: Any, column: str) -> bool:

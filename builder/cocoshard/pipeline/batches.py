@@ -13,7 +13,8 @@ from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text
-from cocoshard.curation.steps import curate, still_true
+from cocoshard.curation.problems import still_true
+from cocoshard.curation.steps import curate
 from cocoshard.join.rows import FileRows, Rows
 from cocoshard.pipeline.carrying import carried, read_rows
 from cocoshard.pipeline.conversion import Conversion

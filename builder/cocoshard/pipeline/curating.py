@@ -3,7 +3,7 @@
 Objects are edited and images shrunk only as each shard is written.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -17,15 +17,20 @@ from cocoshard.base.curation import Curation
 from cocoshard.base.errors import NothingLeftError
 from cocoshard.base.packed import Indices
 from cocoshard.base.problem_log import Problems
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, ignore_problem
+from cocoshard.base.problems import Code, Problem, ignore_problem
 from cocoshard.base.progress import progress
 from cocoshard.base.text import counted, listed, shown
-from cocoshard.base.values import id_text
 from cocoshard.curation.classes import curate_tables, new_name, renamed_classes, require_known
 from cocoshard.curation.conditions import RowFilter, has_objects
 from cocoshard.curation.objects import Curator
+from cocoshard.curation.problems import (
+    goes_with_its_source,
+    is_of_dropped_class,
+    problems_by_row,
+    still_true,
+)
 from cocoshard.curation.shrinking import unscaled_members
-from cocoshard.curation.steps import curate, still_true
+from cocoshard.curation.steps import curate
 from cocoshard.dataset.features import features_of
 from cocoshard.join.source import Source
 from cocoshard.pipeline.batches import uncurated_batches
@@ -36,7 +41,6 @@ from cocoshard.schema.labels import (
     extend_labels,
     keypoint_conflicts,
     name_of,
-    placeholder,
 )
 from cocoshard.schema.merged import with_source_name
 from cocoshard.schema.object_lists import Mask
@@ -62,7 +66,7 @@ def curate_source(
         curators.append(Curator(curation, source.class_names, merges))
         names = curation.classes or renamed_classes(source.class_names, curation)
         source = replace(source, class_names=names, tables=tables)
-        source = _Survey(source, curators, known, replayed_as).run(may_lack_objects)
+        source = _DryRun(source, curators, known, replayed_as).run(may_lack_objects)
     if source.dataset and not curators:
         curators.append(Curator(Curation(), source.class_names, {}))
     return source, tuple(curators)
@@ -86,7 +90,7 @@ def _merged_keypoints(source: Source, curation: Curation) -> Iterator[Problem]:
             yield Problem(Code.CONFLICTING_CATEGORY, path, label, message)
 
 
-class _Survey:
+class _DryRun:
     """Converts the annotations once without their images, to count and to choose."""
 
     def __init__(
@@ -110,12 +114,10 @@ class _Survey:
         source, curation = self._source, self._curation
         if not msgspec.structs.replace(curation, max_side=None):
             return replace(source, notes=(*source.notes, *self._notes()))
-        stays, has_captions = (
-            np.ones(len(source.rows), np.bool_),
-            np.zeros(len(source.rows), np.bool_),
-        )
-        is_empty, objects = ~stays, np.zeros(len(source.rows), np.int64)
-        doubts = self._problems_by_row()
+        stays, objects = np.ones(len(source.rows), np.bool_), np.zeros(len(source.rows), np.int64)
+        is_empty, has_captions = ~stays, ~stays
+        by_row = problems_by_row(source)
+        doubts = dict(by_row)
         for positions, batch in self._batches():
             stays[positions] = self._filter.passes(self._named(batch))
             is_empty[positions] = ~has_objects(batch)
@@ -133,16 +135,16 @@ class _Survey:
             self._counts["drop_empty", "images"] = int((stays & is_empty).sum())
             stays &= ~is_empty
         self._require_some(stays, may_lack_objects or not is_empty[stays].all())
-        kept = [p for row, own in doubts.items() if stays[row] for p in own]
-        gone = set(chain.from_iterable(self._problems_by_row().values())) - set(kept)
-        return replace(
-            source,
-            rows=source.rows.take(np.flatnonzero(stays)),
-            problems=Problems.of(
-                p for p in source.problems if p not in gone and not self._is_mended(p)
-            ),
-            notes=(*source.notes, *self._notes()),
+        kept = {p for row, own in doubts.items() if stays[row] for p in own}
+        gone = set(chain.from_iterable(by_row.values())) - kept
+        source = replace(source, rows=source.rows.take(np.flatnonzero(stays)))
+        is_taken_out = goes_with_its_source(source, self._filter)
+        problems = Problems.of(
+            p
+            for p in source.problems
+            if not (p in gone or is_of_dropped_class(p, curation) or is_taken_out(p))
         )
+        return replace(source, problems=problems, notes=(*source.notes, *self._notes()))
 
     def _batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         source, curators = self._source, self._curators
@@ -173,36 +175,6 @@ class _Survey:
     def _named(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A replayed condition may be on the column that the source's rows got later."""
         return with_source_name(batch, self._name) if self._name else batch
-
-    def _problems_by_row(self) -> dict[int, list[Problem]]:
-        source, found = self._source, defaultdict(list)
-        if not (
-            problems := [
-                p for p in source.problems if p.image_id and p.code not in LEAVES_IMAGE_OUT
-            ]
-        ):
-            return {}
-        ids = list(map(id_text, source.rows.ids))
-        if source.dataset and source.dataset.manifest.sources:
-            index = source.dataset.row_index
-            pairs = zip(
-                index["image_id"].to_pylist(), index["source_image_id"].to_pylist(), strict=True
-            )
-            own = {dataset_id: own_id for dataset_id, own_id in pairs if own_id}
-            ids = [own.get(dataset_id, dataset_id) for dataset_id in ids]
-        rows = {
-            (*home, own_id): row
-            for row, (home, own_id) in enumerate(zip(source.rows.homes(), ids, strict=True))
-        }
-        for problem in problems:
-            if (row := rows.get((problem.source, problem.split, problem.image_id))) is not None:  # type: ignore[arg-type]
-                found[row].append(problem)
-        return dict(found)
-
-    def _is_mended(self, problem: Problem) -> bool:
-        """An undeclared class that is dropped is no problem."""
-        name = placeholder(problem.id or None)
-        return problem.code == Code.UNKNOWN_CATEGORY and new_name(name, self._curation) is None
 
     def _require_some(self, stays: Mask, has_objects: bool) -> None:
         dropped = self._counts["classes", "objects"] + self._counts["min_box", "objects"]

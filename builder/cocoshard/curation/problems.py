@@ -1,0 +1,92 @@
+"""Which problems outlast a curation. What is dropped takes its own with it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cocoshard.base.curation import Curation
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
+from cocoshard.base.values import id_text
+from cocoshard.curation.classes import new_name
+from cocoshard.curation.conditions import RowFilter
+from cocoshard.join.source import Source
+from cocoshard.schema.arrays import to_values
+from cocoshard.schema.columns import SOURCE_NAME
+from cocoshard.schema.extra import RowExtra
+from cocoshard.schema.labels import placeholder
+from cocoshard.schema.widening import OBJECT_LISTS
+
+_ABOUT_AN_OBJECT = (Code.DOUBTFUL_BOX, Code.DOUBTFUL_MASK, Code.DOUBTFUL_KEYPOINTS)
+
+
+def problems_by_row(source: Source) -> dict[int, list[Problem]]:
+    problems = list(filter(_is_about_a_row, source.problems))
+    if not problems:
+        return {}
+    ids = list(map(id_text, source.rows.ids))
+    if source.dataset and source.dataset.manifest.sources:
+        columns = source.dataset.row_index.select(["image_id", "source_image_id"]).to_pydict()
+        own = dict(zip(*columns.values(), strict=True))
+        ids = [own.get(dataset_id) or dataset_id for dataset_id in ids]
+    rows: dict[tuple[str | None, ...], int] = {
+        (*home, own_id): row
+        for row, (home, own_id) in enumerate(zip(source.rows.homes(), ids, strict=True))
+    }
+    found = defaultdict(list)
+    for problem in problems:
+        if (row := rows.get((problem.source, problem.split, problem.image_id))) is not None:
+            found[row].append(problem)
+    return dict(found)
+
+
+def _is_about_a_row(problem: Problem) -> bool:
+    return bool(problem.image_id) and problem.code not in LEAVES_IMAGE_OUT
+
+
+def is_of_dropped_class(problem: Problem, curation: Curation) -> bool:
+    name = placeholder(problem.id or None)
+    return problem.code == Code.UNKNOWN_CATEGORY and new_name(name, curation) is None
+
+
+def goes_with_its_source(left: Source, where: RowFilter) -> Callable[[Problem], bool]:
+    """A test for the problems of the sources that are taken out, once only `left` remains.
+
+    A source is taken out by its name, or by losing all of its images. `verify` replays the
+    curation on one source alone, and must then find that too, or it would miss these problems.
+    """
+    if not (left.dataset and left.dataset.manifest.sources):
+        return lambda _: not len(left.rows)
+    names, index = [s.name for s in left.dataset.manifest.sources], left.dataset.row_index
+    ids = pa.array(map(id_text, left.rows.ids), pa.string())
+    kept = index.select([SOURCE_NAME, "covered"]).filter(pc.is_in(index["image_id"], ids))
+    was_covered, is_covered = (
+        set(pc.list_flatten(rows["covered"]).unique().to_pylist()) for rows in (index, kept)
+    )
+    gone = set(names) - was_covered - set(kept[SOURCE_NAME].unique().to_pylist())
+    gone.update(compress(names, ~where.admits(SOURCE_NAME, names)))
+    # Annotations under a later source's row are still held, and may come back with their doubts.
+    return lambda p: p.source in gone and not (p.source in is_covered and _is_about_a_row(p))
+
+
+def still_true(problems: Iterable[Problem], curated: pa.RecordBatch) -> Iterator[Problem]:
+    """Of the batch's problems, all but those of objects that have been dropped."""
+    left: set[tuple[str | None, str]] | None = None
+    for problem in problems:
+        if problem.code in _ABOUT_AN_OBJECT and left is None:
+            left = set(_own_ids(curated))
+        if problem.code not in _ABOUT_AN_OBJECT or (problem.image_id, problem.id) in (left or ()):
+            yield problem
+
+
+def _own_ids(batch: pa.RecordBatch) -> Iterator[tuple[str, str]]:
+    """Of each object and its image, as their source has them."""
+    lists = {n: to_values(batch[n].field("id")) for n in OBJECT_LISTS if n in batch.schema.names}
+    images = zip(batch["image_id"].to_pylist(), batch["extra"].to_pylist(), strict=True)
+    for row, (image_id, extra) in enumerate(images):
+        own = RowExtra.parse(extra).ids or {}
+        for name, ids in lists.items():
+            for object_id in own.get(name, ids[row]):
+                yield id_text(own.get("image", image_id)), id_text(object_id)
