@@ -97,3 +97,8 @@ def is_int_text(text: str) -> bool:
 
 def without(record: Record, keys: Container[str]) -> Record:
     return {key: value for key, value in record.items() if key not in keys}
+
+
+def as_list(value: Any) -> list[Any]:
+    """For a key that may have a list, one item or nothing."""
+    return value if type(value) is list else [] if value is None else [value]
