@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cocoshard.base.errors import SourceError, UsageError
-from cocoshard.base.problems import Note, Report
+from cocoshard.base.problems import Note, Report, ignore_problem
 from cocoshard.base.progress import progress
 from cocoshard.base.text import listed
 from cocoshard.dataset.manifest import Shard
@@ -57,7 +57,7 @@ LAYOUTS = ("source", *WRITERS)
 
 
 def read_annotations(
-    listing: Listing, note: Note, report: Report = lambda _: None
+    listing: Listing, note: Note, report: Report = ignore_problem
 ) -> tuple[list[AnnotationFile], RowSchema]:
     """A source's annotations as surveyed COCO files, and the schema that fits them all."""
     survey, found = Survey(), []

@@ -17,16 +17,12 @@ from cocoshard.interop.feature_tree import (
     ListOf,
     Place,
     Struct,
-    is_bytes,
-    is_file,
-    is_list,
-    is_number,
     is_rich,
-    is_text,
     leaves,
     place_name,
     plain_leaf,
 )
+from cocoshard.schema.type_families import is_bytes, is_file, is_list, is_number, is_text
 
 # `datasets` 3.6 cannot load views.
 _WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}

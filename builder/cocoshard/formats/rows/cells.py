@@ -13,6 +13,7 @@ from cocoshard.base.values import Record
 from cocoshard.dataset.features import FILE_FEATURES, feature_field, feature_of, list_feature
 from cocoshard.formats.rows.parts import Leaves
 from cocoshard.schema.arrays import IMAGE
+from cocoshard.schema.type_families import is_file
 from cocoshard.schema.widening import InexactError, as_column, widest
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -30,10 +31,6 @@ _SAME_VALUES = {
 
 def is_list(kind: pa.DataType) -> bool:
     return type(kind) in _LISTS
-
-
-def is_file(kind: pa.DataType) -> bool:
-    return bool(types.is_struct(kind)) and sorted(kind.names) in (["bytes"], ["bytes", "path"])
 
 
 def plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:

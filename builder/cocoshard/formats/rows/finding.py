@@ -14,7 +14,7 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Note
 from cocoshard.base.split_names import exact_meaning, folder_split, mentioned_split
 from cocoshard.base.text import listed, shown
-from cocoshard.base.values import Record, loads
+from cocoshard.base.values import Record, as_list, loads
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.tree import Tree, path_parts
 from cocoshard.formats.rows.parts import Part, file_batches
@@ -51,7 +51,7 @@ def find_parts(tree: Tree, paths: list[str], location: str, note: Note) -> list[
     )
     if unused := [path for path in paths if path not in splits and "data_files" in config]:
         note(f"Not read, since {CARD} does not list them: {listed(unused, 3)}.")
-    infos = [info for info in _as_list(card.get("dataset_info")) if type(info) is dict]
+    infos = [info for info in as_list(card.get("dataset_info")) if type(info) is dict]
     wanted = config.get("config_name", "default")
     own = (info for info in infos if info.get("config_name", wanted) == wanted or len(infos) == 1)
     leaves = dict(_class_labels(next(own, {}).get("features"), ()))
@@ -70,10 +70,6 @@ def _homes(path: str) -> tuple[str, ...]:
     return (_folder(path),) if posixpath.basename(path).lower() in _TABLES else (_folder(path), "")
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if type(value) is list else [] if value is None else [value]
-
-
 def _card(tree: Tree) -> Record:
     entry = tree.files.get(CARD)
     text = entry.read() if entry and entry.size <= limits.YAML_BYTES else b""
@@ -86,7 +82,7 @@ def _card(tree: Tree) -> Record:
 
 
 def _config(card: Record, location: str, note: Note) -> Record:
-    configs = [config for config in _as_list(card.get("configs")) if type(config) is dict]
+    configs = [config for config in as_list(card.get("configs")) if type(config) is dict]
     if len(configs) < 2:
         return configs[0] if configs else {}
     names = listed(shown(config.get("config_name")) for config in configs)
@@ -107,11 +103,11 @@ def _declared_splits(
 
     splits: dict[str, str | None] = {}
     lacking, start = [], path_parts(str(config.get("data_dir", "")))
-    for item in _as_list(config.get("data_files")):
+    for item in as_list(config.get("data_files")):
         split, patterns = (
             (item.get("split"), item.get("path")) if type(item) is dict else ("", item)
         )
-        for pattern in map(str, _as_list(patterns)):
+        for pattern in map(str, as_list(patterns)):
             with suppress(ValueError, re.error):
                 fits = re.compile(glob_translate("/".join(start + path_parts(pattern)))).match
                 found = list(filter(fits, paths))
@@ -140,7 +136,7 @@ def _saved_splits(tree: Tree, paths: list[str]) -> dict[str, str | None]:
         if members is not None and name not in members:
             continue
         split = name if members else own_split(read(f"{folder}state.json", "_split"))
-        for file in _as_list(read(f"{folder}state.json", "_data_files")):
+        for file in as_list(read(f"{folder}state.json", "_data_files")):
             path = f"{folder}{file.get('filename') if type(file) is dict else file}"
             if path not in tree.files:
                 raise SourceError(f"{folder}state.json lists {path}, which is gone. Save it again.")

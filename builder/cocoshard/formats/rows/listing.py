@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from cocoshard.base.errors import CocoshardError, SourceError, UsageError
 from cocoshard.base.options import SourceOptions, StorageOptions
-from cocoshard.base.problems import ignore_note
+from cocoshard.base.problems import ignore_note, ignore_problem
 from cocoshard.base.split_names import mentioned_split
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.urls import without_secrets
@@ -274,7 +274,7 @@ def _members(store: Store, name: str) -> dict[str, Entry]:
 def _given_tables(listing: Listing) -> list[Record]:
     """The categories, `info` and licences of what --annotations names."""
     documents = (
-        CocoReader().read(listing, lambda _: None, ignore_note) if listing.annotations else ()
+        CocoReader().read(listing, ignore_problem, ignore_note) if listing.annotations else ()
     )
     return [
         {

@@ -9,9 +9,10 @@ import pyarrow as pa
 from cocoshard.base.errors import SourceError
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
-from cocoshard.formats.rows.cells import is_file, is_list
+from cocoshard.formats.rows.cells import is_list
 from cocoshard.formats.rows.parts import Leaves
 from cocoshard.schema.arrays import to_values
+from cocoshard.schema.type_families import is_file
 
 _HOLDERS = ("objects", "annotations", "faces")
 _IMAGES = ("image", "img", "jpg", "png", "image_bytes")

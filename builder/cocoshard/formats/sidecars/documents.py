@@ -9,16 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from cocoshard.base import limits
 from cocoshard.base.errors import NoRowsError, SourceError
 from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.split_names import split_order
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import as_unicode, counted, flag, listed, shown
 from cocoshard.base.values import Record, dump_bytes
+from cocoshard.files.entries import Entry, read_entries
 from cocoshard.files.listing import Listing
 from cocoshard.formats.coco.file_names import is_annotation_folder
 from cocoshard.formats.coco.json_text import JsonText
 from cocoshard.formats.protocols import CocoText
+from cocoshard.formats.sidecars.files import require_small
 from cocoshard.formats.sidecars.kept import KEPT, keep
 from cocoshard.schema.boxes import DECLARING_KEYS
 from cocoshard.schema.columns import OBJECT_COLUMNS, ROW_COLUMNS
@@ -94,8 +97,13 @@ class Documents:
             part.images.write(dump_bytes(record) + b"\n")
             part.objects.write(b"".join(lines))
 
-    def keep_shared(self, path: str, data: bytes) -> None:
-        self._kept["shared"][path] = keep(path, data)
+    def keep_shared(self, entries: Sequence[Entry]) -> list[bytes]:
+        """Files that belong to no one image, such as lists and names. Gives their bytes."""
+        require_small(entries, limits.LABEL_BYTES)
+        contents = list(read_entries(entries))
+        for entry, data in zip(entries, contents, strict=True):
+            self._kept["shared"][entry.path] = keep(entry.path, data)
+        return contents
 
     def report(self, code: Code, path: str, message: str, split: str | None = None) -> Problem:
         """About a whole file."""

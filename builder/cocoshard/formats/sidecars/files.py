@@ -1,5 +1,6 @@
 """Choosing and reading a source's label files, and the sizes of its images."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -39,6 +40,11 @@ def chosen_files(listing: Listing, *endings: str) -> dict[str, str | None]:
     return chosen or dict.fromkeys(files_ending(listing, *endings))
 
 
+def with_parents(folders: Iterable[str]) -> set[str]:
+    """The top of the source is the empty one."""
+    return {"/".join(f.split("/")[:n]) for f in folders for n in range(f.count("/") + 2)}
+
+
 def samples(listing: Listing, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
     """The start of a few files of each folder, to tell a format by."""
     by_folder = defaultdict(list)
@@ -58,6 +64,11 @@ def head_of(entry: Entry) -> bytes:
         return volume.store.read(volume.inner(entry), 0, _HEAD_BYTES)
     is_small = entry.size <= limits.LABEL_BYTES
     return (entry.read() if is_small else next(volume.blocks(entry), b""))[:_HEAD_BYTES]
+
+
+def lines_of(data: bytes) -> list[str]:
+    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a\0")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").split("\n")
 
 
 def header_of(image: Entry) -> Header | None:

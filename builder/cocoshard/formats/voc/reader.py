@@ -10,7 +10,7 @@ from cocoshard.base import limits
 from cocoshard.base.problems import Code, Note, Report
 from cocoshard.base.split_names import exact_meaning, split_name, split_order
 from cocoshard.base.values import Record
-from cocoshard.files.entries import Entry, read_entries
+from cocoshard.files.entries import Entry
 from cocoshard.files.image_names import folded
 from cocoshard.files.listing import Listing
 from cocoshard.formats.protocols import CocoText
@@ -19,6 +19,7 @@ from cocoshard.formats.sidecars.files import (
     chosen_files,
     files_ending,
     head_of,
+    lines_of,
     read_each,
     require_small,
     samples,
@@ -33,7 +34,6 @@ from cocoshard.formats.voc.annotation import (
     starts_like_voc,
     text_at,
 )
-from cocoshard.formats.yolo.rows import lines_of
 
 _LIST = re.compile(r"((?:.*/)?)ImageSets/(?:([^/]+)/)?([^/]+)\.txt", re.IGNORECASE)
 _PER_CLASS = re.compile(r"\S\s+(-1|0|1)\s*$")
@@ -117,10 +117,8 @@ class _ImageSets:
             self._by_stem[stem_key(without_ending(label))].append(label)
         paths = [path for path in files_ending(listing, ".txt") if _LIST.fullmatch(path)]
         entries = [listing.tree.files[p] for p in paths + files_ending(listing, *_NAMES_FILES)]
-        require_small(entries, limits.LABEL_BYTES)
         lists = defaultdict(list)
-        for entry, data in zip(entries, read_entries(entries), strict=True):
-            documents.keep_shared(entry.path, data)
+        for entry, data in zip(entries, documents.keep_shared(entries), strict=True):
             match = _LIST.fullmatch(entry.path)
             if match and (match[2] or "main").lower() == "main":
                 lines = list(filter(None, map(str.strip, lines_of(data))))

@@ -13,7 +13,7 @@ from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
 from cocoshard.files.entries import Entry
 from cocoshard.files.listing import Listing
-from cocoshard.formats.sidecars.files import chosen_files, head_of, require_small
+from cocoshard.formats.sidecars.files import chosen_files, head_of, require_small, with_parents
 from cocoshard.metadata.delimited import decode_text
 from cocoshard.schema.labels import placeholder
 
@@ -160,7 +160,7 @@ def names_files(paths: Sequence[str], config: Config | None, folders: set[str]) 
     wanted = posixpath.basename(config.names_file.replace("\\", "/")) if config else ""
     named = [path for path in paths if posixpath.basename(path) == wanted]
     paths = named or [path for path in paths if NAMES_FILE.fullmatch(posixpath.basename(path))]
-    above = {"/".join(f.split("/")[:n]) for f in folders for n in range(f.count("/") + 2)}
+    above = with_parents(folders)
     near = [path for path in paths if posixpath.dirname(path) in above] or paths
     usual = [p for p in near if posixpath.basename(p).lower() in ("classes.txt", "obj.names")]
     return usual or near

@@ -8,9 +8,9 @@ from functools import cache
 
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
-from cocoshard.formats.sidecars.files import head_of, read_each, samples
+from cocoshard.formats.sidecars.files import head_of, lines_of, read_each, samples
 from cocoshard.formats.sidecars.images import ImageIndex, without_ending
-from cocoshard.formats.yolo.rows import lines_of, looks_like_labels
+from cocoshard.formats.yolo.rows import looks_like_labels
 
 _NEVER_LABELS = re.compile(r"(readme.*|licen[sc]e|requirements|classes)\.txt", re.IGNORECASE)
 

@@ -92,10 +92,7 @@ class _Source:
         shared = [config.path for config in configs] + self._division.lists + paths
         shared += (path for path in others if NAMES_FILE.fullmatch(posixpath.basename(path)))
         shared += (p for p in files_ending(listing, "notes.json") if self._files[p].size < 1 << 20)
-        entries = [self._files[path] for path in dict.fromkeys(shared)]
-        require_small(entries, limits.LABEL_BYTES)
-        for entry, data in zip(entries, read_entries(entries), strict=True):
-            self._documents.keep_shared(entry.path, data)
+        self._documents.keep_shared([self._files[path] for path in dict.fromkeys(shared)])
 
     def read(self) -> Iterator[CocoText]:
         splits = self._splits()

@@ -1,6 +1,5 @@
 """The rows of a YOLO label file, as objects in pixels."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Literal, NamedTuple
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.formats.sidecars.documents import outlined
+from cocoshard.formats.sidecars.files import lines_of
 from cocoshard.schema.keypoints import count_labelled
 
 # A rotated box's corners may lie well outside the image, but no share is this large.
@@ -30,11 +30,6 @@ class Row(NamedTuple):
 class Fault(NamedTuple):
     line: int
     why: str
-
-
-def lines_of(data: bytes) -> list[str]:
-    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a\0")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").split("\n")
 
 
 def looks_like_labels(head: bytes) -> bool:

@@ -14,10 +14,9 @@ from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.image_names import TailIndex, folded
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import path_parts
-from cocoshard.formats.sidecars.files import files_ending, head_of
+from cocoshard.formats.sidecars.files import files_ending, head_of, lines_of, with_parents
 from cocoshard.formats.sidecars.images import ENDINGS, ImageIndex, contradicts
 from cocoshard.formats.yolo.config import Config, text_of
-from cocoshard.formats.yolo.rows import lines_of
 
 
 @dataclass
@@ -42,10 +41,7 @@ class Divider:
     def __init__(self, listing: Listing, index: ImageIndex) -> None:
         self._listing, self._index = listing, index
         self._texts = files_ending(listing, ".txt", ".list")
-        folders = {posixpath.dirname(path) for path in index.paths}
-        self._folders = {
-            "/".join(f.split("/")[:n]) for f in folders for n in range(f.count("/") + 2)
-        }
+        self._folders = with_parents(set(map(posixpath.dirname, index.paths)))
 
     def choose(self, configs: Sequence[Config], note: Note) -> tuple[Config | None, Division]:
         """The config that describes these images, and how it divides them."""

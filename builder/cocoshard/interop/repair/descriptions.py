@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from cocoshard.base.errors import DatasetError
-from cocoshard.base.values import Record
+from cocoshard.base.values import Record, as_list
 from cocoshard.dataset import paths
 from cocoshard.dataset.card import Card
 from cocoshard.interop.feature_tree import MALFORMED, Features, parse_features
@@ -74,18 +74,14 @@ def choose(found: Iterable[Description], columns: Iterable[str], path: str) -> D
 
 def _in_card(data: bytes, location: str) -> Iterator[Description]:
     header = yaml.safe_load("".join(Card.parse(data, location).blocks.values())) or {}
-    configs = {config.get("config_name"): config for config in _listed(header.get("configs"))}
-    for info in _listed(header.get("dataset_info")):
+    configs = {config.get("config_name"): config for config in as_list(header.get("configs"))}
+    for info in as_list(header.get("dataset_info")):
         name = info.get("config_name", "default")
-        files = _listed(configs.get(name, {}).get("data_files"))
-        patterns = (p for f in files for p in _listed(f["path"] if type(f) is dict else f))
+        files = as_list(configs.get(name, {}).get("data_files"))
+        patterns = (p for f in files for p in as_list(f["path"] if type(f) is dict else f))
         if info.get("features"):
             features = parse_features(_as_json(info["features"]))
             yield Description(location, str(name), features, tuple(map(str, patterns)))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if type(value) is list else [] if value is None else [value]
 
 
 def _as_json(node: Any) -> Record:

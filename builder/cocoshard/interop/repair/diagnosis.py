@@ -21,18 +21,14 @@ from cocoshard.interop.feature_tree import (
     Leaf,
     ListOf,
     Place,
-    filled,
-    is_bytes,
-    is_file,
-    is_list,
     is_rich,
-    is_text,
     leaves,
     place_name,
     stored_features,
 )
 from cocoshard.interop.repair.descriptions import Description
 from cocoshard.schema.image_header import read_header
+from cocoshard.schema.type_families import is_bytes, is_file, is_list, is_text
 from cocoshard.storage.store import Store
 
 _SAMPLE = 16
@@ -166,7 +162,7 @@ class Diagnosis:
             intact = fit(field.type, hint, (name,), Evidence(self._evidence.images))
             if not self._is_damaged(path, name, intact):
                 return intact
-        return fit(reduce(filled, self._types[name], field.type), hint, (name,), self._evidence)
+        return fit(reduce(_filled, self._types[name], field.type), hint, (name,), self._evidence)
 
     def _is_damaged(self, path: str, name: str, feature: Feature) -> bool:
         field = self._schemas[path].field(name)
@@ -250,6 +246,19 @@ class Diagnosis:
             f"{name} stays {shown(str(error.kind))}, since its values in {location} do not fit "
             "its former feature."
         )
+
+
+def _filled(kind: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """A type with its null parts taken from another file, which had values there."""
+    if pa.types.is_null(kind):
+        return other
+    if pa.types.is_struct(kind) and pa.types.is_struct(other):
+        known = {member.name: member.type for member in other}
+        return pa.struct([m.with_type(_filled(m.type, known.get(m.name, m.type))) for m in kind])
+    if is_list(kind) and is_list(other):
+        item = _filled(kind.value_type, other.value_type)
+        return kind if item == kind.value_type else pa.list_(item)
+    return kind
 
 
 def _is_image(feature: Feature) -> bool:
