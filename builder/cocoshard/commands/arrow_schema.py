@@ -7,7 +7,7 @@ from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.text import listed
 from cocoshard.dataset.features import with_features
 from cocoshard.interop.feature_tree import leaves, portable_json
-from cocoshard.interop.repair.repair_plan import describe
+from cocoshard.interop.repair.descriptions import describe
 
 
 def arrow_schema(dataset_path: PathLike, *, storage_options: StorageOptions = None) -> pa.Schema:

@@ -26,7 +26,7 @@ from cocoshard.files.tree import is_as_listed
 from cocoshard.interop.casting import MisfitError, cast_batch
 from cocoshard.interop.feature_tree import MALFORMED, portable_json
 from cocoshard.interop.repair.diagnosis import RepairPlan
-from cocoshard.interop.repair.repair_plan import ParquetFiles, is_parquet
+from cocoshard.interop.repair.parquet_files import ParquetFiles, is_parquet
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore, clear_partial_files
 from cocoshard.storage.store import Store
