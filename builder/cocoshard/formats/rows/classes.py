@@ -33,12 +33,14 @@ def categories_of(packed: Packed, tables: Sequence[Record]) -> dict[Any, Record]
         label: {
             **known.get(label, {}),
             "id": ids[label] if label in ids else next(free),
-            "name": label
-            if type(label) is str
-            else placeholder(None if label is None else str(label)),
+            "name": _name(label),
         }
         for label in labels
     }
+
+
+def _name(label: Any) -> str:
+    return label if type(label) is str else placeholder(None if label is None else str(label))
 
 
 def _own_ids(packed: Packed, labels: Sequence[Any]) -> list[tuple[Any, Any]]:

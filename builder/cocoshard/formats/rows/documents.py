@@ -16,8 +16,8 @@ from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, dump_bytes, id_text
 from cocoshard.files.tree import path_parts
 from cocoshard.formats.rows.classes import categories_of
+from cocoshard.formats.rows.image_files import ImageFile
 from cocoshard.formats.rows.packing import Packed, packed_rows, size_of
-from cocoshard.formats.rows.pictures import Picture
 from cocoshard.schema import rle
 from cocoshard.schema.boxes import in_pixels, rotation_in, without_declaration
 from cocoshard.schema.extra import rle_size
@@ -32,8 +32,8 @@ class Index(msgspec.Struct):
     class_names: list[str]
     # Each COCO file's split, if it has a named one, and its images' folder.
     documents: dict[str, tuple[str | None, str]] = {}
-    # The picture at each path.
-    files: dict[str, Picture] = {}
+    # The file at each path.
+    files: dict[str, ImageFile] = {}
     # Each image's place among the packed rows, by its split and its id.
     rows: dict[str, dict[str, int]] = {}
     problems: list[Problem] = []
@@ -84,19 +84,19 @@ class _Writer:
 
     def add(self, position: int, row: Record) -> None:
         split, record = self._splits[row["split"]], row["image"]
-        picture = msgspec.convert(row["picture"], Picture)
-        name = record.get("file_name") if path_parts(record.get("file_name", "")) else picture.name
+        file = msgspec.convert(row["picture"], ImageFile)
+        name = record.get("file_name") if path_parts(record.get("file_name", "")) else file.name
         given = record.get("id")
-        image_id = derived_id(name, picture.digest) >> 1 if given is None else given
-        if not picture.digest:
-            named = f" ({shown(picture.name or name)})" if picture.name or name else ""
-            message = f"{row['where']}{named} is left out: {picture.why_missing}"
+        image_id = derived_id(name, file.digest) >> 1 if given is None else given
+        if not file.digest:
+            named = f" ({shown(file.name or name)})" if file.name or name else ""
+            message = f"{row['where']}{named} is left out: {file.why_missing}"
             self._report(Code.MISSING_IMAGE, split, image_id, message)
             return
         places, copies = self._index.rows.setdefault(split, {}), 0
         while id_text(image_id) in places:
             copies += 1
-            image_id = derived_id(name, picture.digest, copies) >> 1
+            image_id = derived_id(name, file.digest, copies) >> 1
         if copies and given is not None:
             message = f"{row['where']} repeats the id {shown(given)}, and has {image_id} instead"
             self._report(Code.REPEATED_IMAGE_ID, split, image_id, message)
@@ -104,8 +104,8 @@ class _Writer:
         for path in row.get("lost", ()):
             message = f"{row['where']} also names {shown(path)}, which is no file; its cell is null"
             self._report(Code.UNREADABLE_PATH, split, image_id, message)
-        size = size_of(record, picture.size)
-        own = {"id": image_id, "file_name": self._place(split, name, picture)}
+        size = size_of(record, file.size)
+        own = {"id": image_id, "file_name": self._place(split, name, file)}
         # A size that was measured is the displayed one, and must not look like evidence.
         self._write(split, "images", [{**own, **record, **own}])
         objects = self._annotations(row["objects"], image_id, size, self._box_format)
@@ -113,22 +113,22 @@ class _Writer:
         if "captions" in row:
             self._write(split, "captions", _captions(row, image_id))
         if "mask" in row or row.get("segments"):
-            mask = msgspec.convert(row.get("mask", [""]), Picture)
+            mask = msgspec.convert(row.get("mask", [""]), ImageFile)
             folder = f"annotations/panoptic_{split}"
             name = self._place(folder, posixpath.basename(mask.name), mask) if mask.digest else ""
             segments = self._annotations(row["segments"], image_id, size, "xywh")
             found = {"image_id": image_id, "file_name": name, "segments_info": segments}
             self._write(split, "panoptic", [found])
 
-    def _place(self, folder: str, name: str, picture: Picture) -> str:
-        """Gives a name that no other picture in the folder has, in any letter case."""
+    def _place(self, folder: str, name: str, file: ImageFile) -> str:
+        """Gives a name that no other file in the folder has, in any letter case."""
         while True:
             path = f"{folder}/{'/'.join(path_parts(name))}"
-            if self._digests.setdefault(path.casefold(), picture.digest) == picture.digest:
-                self._index.files[path] = Picture("", picture.digest, picture.path)
+            if self._digests.setdefault(path.casefold(), file.digest) == file.digest:
+                self._index.files[path] = ImageFile("", file.digest, file.path)
                 return name
             stem, ending = posixpath.splitext(name)
-            name = f"{stem}-{picture.digest[:8]}{ending}"
+            name = f"{stem}-{file.digest[:8]}{ending}"
             self._renamed.append(name)
 
     def _annotations(

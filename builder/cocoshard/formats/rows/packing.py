@@ -1,4 +1,4 @@
-"""The one pass over a dataset: its pictures go in a zip, and all else in files beside that."""
+"""The one pass over a dataset: its images go in a zip, and all else in files beside that."""
 
 import os
 import zipfile
@@ -19,14 +19,14 @@ from cocoshard.base.text import counted, shown
 from cocoshard.base.values import Record, dump_bytes, id_text, loads
 from cocoshard.formats.rows import cells
 from cocoshard.formats.rows.box_format import Evidence
+from cocoshard.formats.rows.column_map import ColumnMap, ObjectColumns, map_columns
+from cocoshard.formats.rows.image_files import ImageFiles, PathResolver
 from cocoshard.formats.rows.parts import Leaves, Part, stored_leaves
-from cocoshard.formats.rows.pictures import Pictures, Places
-from cocoshard.formats.rows.shape import ObjectColumns, Shape, shape_of
 from cocoshard.schema.arrays import IMAGE, to_values
 from cocoshard.schema.columns import OBJECT_COLUMNS
 from cocoshard.schema.fields import to_int
 
-PICTURES, CELLS, MEMBERS, _ROWS = "pictures.zip", "cells.arrow", "members.arrow", "rows.jsonl"
+IMAGES, CELLS, MEMBERS, _ROWS = "images.zip", "cells.arrow", "members.arrow", "rows.jsonl"
 # Columns that are keys of an image's record in COCO.
 _IMAGE_KEYS = {
     "license": pa.int64(),
@@ -52,16 +52,16 @@ class Packed(msgspec.Struct):
     notes: list[str] = []
 
 
-def pack(parts: Sequence[Part], places: Places, folder: str) -> Packed:
+def pack(parts: Sequence[Part], resolver: PathResolver, folder: str) -> Packed:
     with ExitStack() as stack:
-        archive = stack.enter_context(zipfile.ZipFile(os.path.join(folder, PICTURES), "w"))
+        archive = stack.enter_context(zipfile.ZipFile(os.path.join(folder, IMAGES), "w"))
         lines = stack.enter_context(open(os.path.join(folder, _ROWS), "wb"))
         advance = stack.enter_context(progress("Reading the dataset"))
-        packer = _Packer(Pictures(archive, places), lines)
+        packer = _Packer(ImageFiles(archive, resolver), lines)
         for part in parts:
             for count in packer.add(part):
                 advance(count)
-    return packer.finish(folder, places)
+    return packer.finish(folder, resolver)
 
 
 def packed_rows(folder: str) -> Iterator[Record]:
@@ -70,8 +70,8 @@ def packed_rows(folder: str) -> Iterator[Record]:
 
 
 class _Packer:
-    def __init__(self, pictures: Pictures, lines: IO[bytes]) -> None:
-        self._pictures, self._lines, self._hasher = pictures, lines, xxhash.xxh3_128()
+    def __init__(self, images: ImageFiles, lines: IO[bytes]) -> None:
+        self._images, self._lines, self._hasher = images, lines, xxhash.xxh3_128()
         self._packed = Packed()
         self._note = self._packed.notes.append
         self._uses: Counter[tuple[Any, Any]] = Counter()
@@ -80,26 +80,26 @@ class _Packer:
         self._members: dict[str, list[pa.Field]] = {}
 
     def add(self, part: Part) -> Iterator[int]:
-        done, shape = 0, None
+        done, column_map = 0, None
         for batch in filter(len, part.batches()):
-            if shape is None:
+            if column_map is None:
                 leaves = part.leaves | stored_leaves(batch.schema)
                 schema = _plain(batch, part).schema
-                shape = shape_of(schema, leaves, part.name)
+                column_map = map_columns(schema, leaves, part.name)
                 keys = [
                     name
-                    for name in shape.others
+                    for name in column_map.others
                     if _IMAGE_KEYS.get(name) == schema.field(name).type
                 ]
                 fields = [
                     cells.field_for(name, schema.field(name).type, (name,), leaves, self._note)
-                    for name in shape.others
+                    for name in column_map.others
                     if name not in keys
                 ]
-                self._declare(part, shape, leaves)
+                self._declare(part, column_map, leaves)
             batch = _plain(batch, part)
             lost = self._add_cells(batch, fields, part)
-            rows = self._rows(batch, shape, keys, leaves, part, done)
+            rows = self._rows(batch, column_map, keys, leaves, part, done)
             for row, paths in zip(rows, lost, strict=True):
                 line = dump_bytes(row | ({"lost": paths} if paths else {})) + b"\n"
                 self._hasher.update(line)
@@ -107,12 +107,12 @@ class _Packer:
             done += batch.num_rows
             yield batch.num_rows
 
-    def _declare(self, part: Part, shape: Shape, leaves: Leaves) -> None:
-        packed, objects = self._packed, shape.objects
+    def _declare(self, part: Part, column_map: ColumnMap, leaves: Leaves) -> None:
+        packed, objects = self._packed, column_map.objects
         packed.splits = list(dict.fromkeys([*packed.splits, part.split]))
-        packed.is_own &= shape.is_own
+        packed.is_own &= column_map.is_own
         packed.has_classes |= "category" in objects.members
-        for columns in filter(None, (objects, shape.segments)):
+        for columns in filter(None, (objects, column_map.segments)):
             names = _class_names(columns, leaves)
             packed.class_names = list(dict.fromkeys([*packed.class_names, *names]))
         for key, kind in objects.kinds.items():
@@ -131,7 +131,7 @@ class _Packer:
         lost: list[list[str]] = [[] for _ in range(batch.num_rows)]
 
         def embed(field: pa.Field, row: int, cell: Record) -> Record | None:
-            found = self._pictures.embedded(cell, part, field.type == IMAGE)
+            found = self._images.embedded(cell, part, field.type == IMAGE)
             if found is None and cell.get("path"):
                 lost[row].append(cell["path"])
             return found
@@ -144,36 +144,35 @@ class _Packer:
     def _rows(
         self,
         batch: pa.RecordBatch,
-        shape: Shape,
+        column_map: ColumnMap,
         keys: list[str],
         leaves: Leaves,
         part: Part,
         done: int,
     ) -> list[Record]:
-        wanted = shape.known | {key: key for key in keys}
+        wanted = column_map.known | {key: key for key in keys}
         values = {key: to_values(batch[name]) for key, name in wanted.items()}
         lists = {
             key: self._objects(columns, batch, leaves, part, done)
-            for key, columns in (("objects", shape.objects), ("segments", shape.segments))
+            for key, columns in (("objects", column_map.objects), ("segments", column_map.segments))
             if columns
         }
         rows, sized = [], []
-        for number, picture in enumerate(
-            self._pictures.add_all(to_values(batch[shape.image]), part)
-        ):
+        files = self._images.add_all(to_values(batch[column_map.image]), part)
+        for number, file in enumerate(files):
             record = {k: v[number] for k, v in values.items() if v[number] is not None}
             row = {
                 "split": part.split or "",
                 "where": f"row {done + number:,} of {part.name}",
-                "picture": msgspec.to_builtins(picture),
+                "picture": msgspec.to_builtins(file),
             }
             if mask := record.pop("panoptic_mask", None):
-                row["mask"] = msgspec.to_builtins(next(self._pictures.add_all([mask], part)))
+                row["mask"] = msgspec.to_builtins(next(self._images.add_all([mask], part)))
             row |= {key: record.pop(key) for key in ("captions", "caption_ids") if key in record}
-            if shape.known.get("file_name") == shape.image:
+            if column_map.known.get("file_name") == column_map.image:
                 record.pop("file_name", None)
             rows.append(row | {"image": record} | {k: v[number] for k, v in lists.items()})
-            size = size_of(record, picture.size)
+            size = size_of(record, file.size)
             sized += [(found, *size) for found in lists["objects"][number]]
         self._packed.boxes.add(sized)
         return rows
@@ -199,7 +198,7 @@ class _Packer:
             self._packed.has_keypoints |= bool(record.get("keypoints"))
         return rows
 
-    def finish(self, folder: str, places: Places) -> Packed:
+    def finish(self, folder: str, resolver: PathResolver) -> Packed:
         packed = self._packed
         members = [cells.agreed(fields, self._note) for fields in self._members.values()]
         Path(folder, MEMBERS).write_bytes(pa.schema(members).serialize())
@@ -216,10 +215,10 @@ class _Packer:
         self._hasher.update(dump_bytes([packed.class_names, packed.is_own]))
         packed.digest = self._hasher.hexdigest()
         packed.class_uses = [(*pair, count) for pair, count in self._uses.items()]
-        if places.fetched:
+        if resolver.fetched:
+            images = counted(resolver.fetched, "image")
             self._note(
-                f"The dataset holds only the paths of {counted(places.fetched, 'image')}"
-                ", which were read from outside it."
+                f"The dataset holds only the paths of {images}, which were read from outside it."
             )
         packed.notes = list(dict.fromkeys(packed.notes))
         return packed

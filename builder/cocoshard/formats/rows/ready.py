@@ -1,4 +1,4 @@
-"""A dataset as the join takes it: COCO files, pictures, and columns that need no matching."""
+"""A dataset as the join takes it: COCO files, images, and columns that need no matching."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace

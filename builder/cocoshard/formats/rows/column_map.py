@@ -73,7 +73,7 @@ class ObjectColumns:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ColumnMap:
     image: str
     objects: ObjectColumns
     segments: ObjectColumns | None
@@ -85,7 +85,7 @@ class Shape:
     is_own: bool
 
 
-def shape_of(schema: pa.Schema, leaves: Leaves, part: str) -> Shape:
+def map_columns(schema: pa.Schema, leaves: Leaves, part: str) -> ColumnMap:
     """For a schema of `plain_type`s."""
     kinds = dict(zip(schema.names, schema.types, strict=True))
     image, objects = _image_column(kinds, part), _object_columns(kinds, leaves, part)
@@ -113,7 +113,7 @@ def shape_of(schema: pa.Schema, leaves: Leaves, part: str) -> Shape:
     used = {image, objects.holder, segments and "segments", is_own and "extra", *known.values()}
     # pandas and Dask write their index as a column.
     others = [n for n in free if n not in used and not re.fullmatch(r"__\w*index\w*__", n)]
-    return Shape(image, objects, segments, known, others, is_own)
+    return ColumnMap(image, objects, segments, known, others, is_own)
 
 
 def _first(wanted: Sequence[str], names: Collection[str]) -> str | None:

@@ -34,7 +34,7 @@ _ENDINGS = {b"\x89P": ".png", b"GI": ".gif", b"RI": ".webp", b"BM": ".bmp"}
 _ENDINGS |= {b"II": ".tif", b"MM": ".tif", b"\xff\xd8": ".jpg"}
 
 
-class Picture(msgspec.Struct, array_like=True):
+class ImageFile(msgspec.Struct, array_like=True):
     name: str
     # Of its bytes, and its name in the zip. Empty if there are none.
     digest: str = ""
@@ -44,7 +44,7 @@ class Picture(msgspec.Struct, array_like=True):
     why_missing: str = ""
 
 
-class Places:
+class PathResolver:
     """Where a path may lead. Only a dataset on this machine may name files outside itself."""
 
     def __init__(self, listing: Listing, beside: Folder | None, is_python: bool) -> None:
@@ -112,21 +112,21 @@ def _fetched(url: str) -> bytes | None:
         ) from error
 
 
-class Pictures:
-    def __init__(self, archive: zipfile.ZipFile, places: Places) -> None:
-        self._archive, self._places = archive, places
-        self._threads = threads_for(places.tree.files.entries)
+class ImageFiles:
+    def __init__(self, archive: zipfile.ZipFile, resolver: PathResolver) -> None:
+        self._archive, self._resolver = archive, resolver
+        self._threads = threads_for(resolver.tree.files.entries)
 
-    def add_all(self, cells: Sequence[Any], part: Part) -> Iterator[Picture]:
+    def add_all(self, cells: Sequence[Any], part: Part) -> Iterator[ImageFile]:
         """A cell is an image's struct, its bytes or its path. Remote files are fetched together."""
-        threads = self._threads if self._places.uses_tree else 1
+        threads = self._threads if self._resolver.uses_tree else 1
         contents = map_ahead(partial(self._content, part=part), cells, threads, lambda _: _GUESS)
         return starmap(self._add, contents)
 
-    def _add(self, data: bytes | None, path: str, entry: Entry | None, why: str) -> Picture:
+    def _add(self, data: bytes | None, path: str, entry: Entry | None, why: str) -> ImageFile:
         name = _relative(path)
         if not data:
-            return Picture(path, why_missing=why)
+            return ImageFile(path, why_missing=why)
         if len(data) > limits.IMAGE_BYTES:
             raise SourceError(
                 f"The image {shown(name)} holds {human_size(len(data))}, past the limit of "
@@ -136,7 +136,7 @@ class Pictures:
         stays = entry is not None and are_local([entry])
         if not stays:
             self._keep(digest, data)
-        return Picture(
+        return ImageFile(
             name or digest[:16] + _ENDINGS.get(data[:2], ""),
             digest,
             entry.path if entry and stays else "",
@@ -163,15 +163,15 @@ class Pictures:
             return data, path, None, ""
         if not path:
             return None, "", None, "its cell is empty"
-        entry = self._places.entry(path, part)
+        entry = self._resolver.entry(path, part)
         try:
-            data = entry.read() if entry else self._places.read_outside(path)
+            data = entry.read() if entry else self._resolver.read_outside(path)
         except (CocoshardError, ValueError) as error:
             if protocol_of(path) != "file" or (entry and not are_local([entry])):
                 raise
-            self._places.looks_outside = True
+            self._resolver.looks_outside = True
             return None, path, None, str(error)
-        self._places.fetched += bool(data and not entry and _ABSOLUTE.match(path))
+        self._resolver.fetched += bool(data and not entry and _ABSOLUTE.match(path))
         why = "there is no such file" if data is None else "its file is empty"
         if protocol_of(path) != "file":
             why = "it is a URL, and no file of the source"
