@@ -1,1 +1,1 @@
-"""Steps that map a source to a source, one a module. `pipeline/prepare.py` lists them in order."""
+"""Conditions, classes, and the edits and shrinking of a batch."""

@@ -10,8 +10,10 @@ from cocoshard.base.text import nearest, shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.schema.labels import declared_categories, name_of
 
-# By the folder of a source's name and its split: the `category_id` that takes each one's objects.
-Merges: TypeAlias = dict[tuple[str | None, str], dict[str, Any]]
+# A source's name, which is None in a dataset of one, and a split of that source.
+Home: TypeAlias = tuple[str | None, str]
+# In each home: the `category_id` that takes each one's objects.
+Merges: TypeAlias = dict[Home, dict[str, Any]]
 
 
 def require_known(curation: Curation, names: Collection[str], location: str) -> None:
@@ -44,7 +46,7 @@ def new_name(name: str, curation: Curation) -> str | None:
 
 
 def curate_tables(
-    tables: Mapping[str, Record], homes: Mapping[str, tuple[str | None, str]], curation: Curation
+    tables: Mapping[str, Record], homes: Mapping[str, Home], curation: Curation
 ) -> tuple[dict[str, Record], Merges]:
     """`homes` has each file's source and split, within which `category_id`s are alike."""
     if not (curation.rename or curation.classes):

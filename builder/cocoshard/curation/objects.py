@@ -14,7 +14,7 @@ import pyarrow as pa
 from cocoshard.base.curation import Curation
 from cocoshard.base.packed import Indices
 from cocoshard.base.values import Record, id_text, without
-from cocoshard.curation.classes import Merges, new_name
+from cocoshard.curation.classes import Home, Merges, new_name
 from cocoshard.schema.arrays import indices
 from cocoshard.schema.extra import RowExtra, edit_object_extra, edit_patches
 from cocoshard.schema.fields import to_int
@@ -34,7 +34,7 @@ class Curator:
     def edit(
         self,
         batch: pa.RecordBatch,
-        homes: Sequence[tuple[str | None, str]],
+        homes: Sequence[Home],
         class_names: Sequence[str],
         counts: Counter[tuple[str, str]] | None = None,
     ) -> pa.RecordBatch:
@@ -73,9 +73,7 @@ class Curator:
             counts.update({(option, "images"): len(rows) for option, rows in touched.items()})
         return with_columns(batch, columns)
 
-    def _merge_ids(
-        self, lists: ObjectLists, renamed: Mask, homes: Sequence[tuple[str | None, str]]
-    ) -> None:
+    def _merge_ids(self, lists: ObjectLists, renamed: Mask, homes: Sequence[Home]) -> None:
         ids, extras = lists.values("category_id"), lists.values("extra")
         kind = lists.members["category_id"].type
         for place in np.flatnonzero(renamed).tolist():

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from cocoshard.base.problems import Code, Problem, Report
 from cocoshard.base.values import id_text
+from cocoshard.curation.classes import Home
 from cocoshard.curation.objects import Curator
 from cocoshard.curation.shrinking import shrunk
 from cocoshard.schema.extra import RowExtra
@@ -14,7 +15,7 @@ from cocoshard.schema.extra import RowExtra
 
 def curate(
     batch: pa.RecordBatch,
-    homes: Sequence[tuple[str | None, str]],
+    homes: Sequence[Home],
     curators: Sequence[Curator],
     class_names: Sequence[str],
     report: Report,
@@ -30,7 +31,7 @@ def curate(
 
 def _report_unshrunk(
     batch: pa.RecordBatch,
-    homes: Sequence[tuple[str | None, str]],
+    homes: Sequence[Home],
     report: Report,
     row: int,
     why: str,

@@ -105,10 +105,9 @@ def _rows(dataset: Dataset) -> tuple[Rows, Indices | None]:
     columns = index.select(["path", "image_size", "image_hash"]).to_pydict().values()
     volume, count = Folder(whole.store), len(index)
     own_ids = table["image_id"].combine_chunks()
+    is_text = own_ids.type == pa.string()
     rows = Rows(
-        ids=Texts.of_arrow(own_ids)
-        if own_ids.type == pa.string()
-        else Integers(own_ids.to_numpy()),
+        ids=Texts.of_arrow(own_ids) if is_text else Integers(own_ids.to_numpy()),
         names=Texts.of_arrow(index["file_name"].combine_chunks()),
         source_splits=index["source_split"].to_pylist(),
         image_files=Entries.of(

@@ -41,10 +41,8 @@ def sheet_as_csv(data: bytes, name: str, is_key: Callable[[str], bool], note: No
             f"{listed(map(shown, keyed[1:]), 3)}."
         )
     text = io.StringIO()
-    for title in (keyed or list(sheets))[:1]:
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(
-            map(_cell_text, row) for row in sheets[title]
-        )
+    rows = sheets[keyed[0]] if keyed else next(iter(sheets.values()), [])
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(_cell_text, row) for row in rows)
     return text.getvalue()
 
 

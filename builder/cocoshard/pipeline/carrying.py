@@ -9,6 +9,7 @@ from cocoshard.base.packed import Indices
 from cocoshard.base.problems import ignore_problem
 from cocoshard.base.progress import Advance
 from cocoshard.base.values import Record
+from cocoshard.curation.classes import Home
 from cocoshard.curation.steps import curate
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.join.rows import DatasetRows
@@ -59,7 +60,7 @@ def carried(
     before: pa.RecordBatch,
     curated: pa.RecordBatch,
     rows: DatasetRows,
-    homes: Sequence[tuple[str | None, str]],
+    homes: Sequence[Home],
     conversion: Conversion,
 ) -> pa.RecordBatch:
     """With an `extra` that suits the rows' new split, classes and objects."""

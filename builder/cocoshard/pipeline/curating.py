@@ -46,6 +46,13 @@ from cocoshard.schema.merged import with_source_name
 from cocoshard.schema.object_lists import Mask
 
 
+def keep_listed(source: Source) -> Source:
+    """Leave out the images that the table has no row for. The join has reported them."""
+    if not source.options.only_listed:
+        return source
+    return replace(source, rows=source.rows.take(np.flatnonzero(source.rows.has_table_row)))
+
+
 def curate_source(
     source: Source, known: Collection[str] | None, replayed_as: str | None, may_lack_objects: bool
 ) -> tuple[Source, tuple[Curator, ...]]:
@@ -149,12 +156,11 @@ class _DryRun:
     def _batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         source, curators = self._source, self._curators
         *earlier, curator = curators
-        needs_sizes = not {"width", "height"}.isdisjoint(self._filter.columns) or (
-            self._curation.min_box
-            and any(
-                file.box_format.endswith("n") or file.box_format == BY_RECORD
-                for file in source.files
-            )
+        may_be_shares = any(
+            file.box_format.endswith("n") or file.box_format == BY_RECORD for file in source.files
+        )
+        needs_sizes = {"width", "height"}.intersection(self._filter.columns) or (
+            self._curation.min_box and may_be_shares
         )
         # A dataset has its sizes in columns.
         with_images = any(c.curation.max_side for c in earlier) or bool(

@@ -9,7 +9,6 @@ import numpy.typing as npt
 from PIL import Image, ImageOps
 
 from cocoshard.drawing.scene import in_colour
-from cocoshard.schema.image_header import ORIENTATION_TAG
 
 _SIDE = 16
 # In levels of 255. A copy's thumbnail differs from its original's by rounding and little else.
@@ -27,13 +26,9 @@ def decode_thumbnail(data: bytes) -> Thumbnail | str:
     try:
         with Image.open(io.BytesIO(data)) as image:
             image.load()
-            upright = (
-                ImageOps.exif_transpose(image) if image.getexif().get(ORIENTATION_TAG) else image
-            )
+            ImageOps.exif_transpose(image, in_place=True)
             # Bilinear, so that a shift of half a pixel changes little.
-            return np.asarray(
-                in_colour(upright or image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-            )
+            return np.asarray(in_colour(image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
     except Exception as error:  # Pillow's readers raise all sorts of errors on damaged files.
         return str(error) or type(error).__name__
 

@@ -18,7 +18,6 @@ from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record
 from cocoshard.curation.classes import renamed_classes
 from cocoshard.curation.objects import Curator
-from cocoshard.curation.only_listed import keep_listed
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.manifest import Input, converted
 from cocoshard.dataset.opening import Dataset
@@ -30,7 +29,7 @@ from cocoshard.join.source import Source, no_rows_error
 from cocoshard.join.splits import Settled, assign_splits
 from cocoshard.pipeline.batches import to_batches
 from cocoshard.pipeline.conversion import Conversion
-from cocoshard.pipeline.curating import curate_source
+from cocoshard.pipeline.curating import curate_source, keep_listed
 from cocoshard.pipeline.sources import read_any
 from cocoshard.schema.extra import home_split
 from cocoshard.schema.labels import extend_labels

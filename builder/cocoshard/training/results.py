@@ -55,8 +55,9 @@ def to_results(
     for number, prediction in enumerate(predictions):
         found = read_prediction(prediction, number, len(ids.class_names))
         own_id, category_ids = _own_ids(ids, found.image_id, found.labels, where)
-        sources.add(ids.images(found.image_id)[0].source)
-        shapes = found.shapes(ids.images(found.image_id)[0].shape)
+        image = ids.images(found.image_id)[0]
+        sources.add(image.source)
+        shapes = found.shapes(image.shape)
         for category_id, shape, score in zip(category_ids, shapes, found.scores, strict=True):
             results.append(
                 {"image_id": own_id, "category_id": category_id, **shape, "score": score}
