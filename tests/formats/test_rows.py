@@ -21,6 +21,7 @@ from PIL import Image as Pillow
 import cocoshard
 from cocoshard import CocoshardError
 from support.hub import hub_client, hub_server
+from support.sources import write_files
 
 NAMES = ["parent", "zebra", "ant", "unused"]
 # On 100 x 80 pictures. As corners these would be inside out, and as centres past the edge.
@@ -61,13 +62,6 @@ def parquet(dataset):
     file = io.BytesIO()
     dataset.to_parquet(file)
     return file.getvalue()
-
-
-def write(folder, files):
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-    return folder
 
 
 def table_of(out, split="train"):
@@ -199,7 +193,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
 def test_each_shape_gives_pixel_boxes_and_class_names(shape, tmp_path, out):
-    source = write(tmp_path / "source", shape())
+    source = write_files(tmp_path / "source", shape())
     result = cocoshard.build(source, out)
     assert seen(out) == (XYWH, *SHAPES[shape])
     result.problems.pop("class-missing-from-split", None)
@@ -273,7 +267,7 @@ def test_a_form_that_is_not_settled_is_asked_for(boxes, shown, out):
 
 
 def test_the_form_that_was_given_is_used_and_verify_remembers_it(tmp_path, out):
-    source = write(tmp_path / "source", {"rows.parquet": parquet(plain(CENTRES))})
+    source = write_files(tmp_path / "source", {"rows.parquet": parquet(plain(CENTRES))})
     cocoshard.build(source, out, bbox_format="cxcywh")
     assert seen(out)[0] == XYWH
     assert cocoshard.verify(out, against=source).differences == ()
@@ -302,7 +296,7 @@ KINDS = {
     "formatted": lambda dataset, _: dataset.with_format("numpy", columns=["image_id"]),
     "iterable": lambda dataset, _: dataset.to_iterable_dataset().decode(False).filter(bool),
     "iterable dict": lambda d, _: datasets.IterableDatasetDict(train=d.to_iterable_dataset()),
-    "file": lambda dataset, path: write(path, {"a.parquet": parquet(dataset)}) / "a.parquet",
+    "file": lambda dataset, path: write_files(path, {"a.parquet": parquet(dataset)}) / "a.parquet",
     "saved": _saved,
     "feather": _feather,
     "zipped": _zipped,
@@ -332,7 +326,9 @@ def test_splits_stay_apart(tmp_path, out):
     splits = DatasetDict({name: plain(first=10 * n) for n, name in enumerate(names)})
     splits.save_to_disk(str(tmp_path / "saved"))
     files = {f"data/{name}-00000-of-00001.parquet": parquet(splits[name]) for name in names}
-    for number, source in enumerate((splits, tmp_path / "saved", write(tmp_path / "files", files))):
+    for number, source in enumerate(
+        (splits, tmp_path / "saved", write_files(tmp_path / "files", files))
+    ):
         assert cocoshard.build(source, out / str(number)).rows == dict.fromkeys(names, 3)
         assert seen(out / str(number), "val", range(10, 13))[0] == XYWH
     del splits["validation"]
@@ -437,9 +433,9 @@ def test_repeated_names_and_ids_keep_their_own_pictures(tmp_path, out):
 
 
 def test_a_path_to_nowhere_is_a_problem_and_is_not_guessed(tmp_path, out):
-    source = write(tmp_path / "source", imagefolder())
+    source = write_files(tmp_path / "source", imagefolder())
     (source / "train/1.jpg").rename(source / "train/1.png")
-    write(source, {"1.jpg": picture(8), "train/old/1.jpg": picture(7)})
+    write_files(source, {"1.jpg": picture(8), "train/old/1.jpg": picture(7)})
     result = cocoshard.build(source, out)
     assert result.rows == {"train": 2}
     (problem,) = (p for p in result.details if p.code == "missing-image")
@@ -449,7 +445,7 @@ def test_a_path_to_nowhere_is_a_problem_and_is_not_guessed(tmp_path, out):
 
 
 def test_pictures_that_are_local_paths_are_embedded_and_followed(tmp_path, out):
-    folder = write(tmp_path / "pictures", {f"{n}.jpg": picture(n) for n in range(3)})
+    folder = write_files(tmp_path / "pictures", {f"{n}.jpg": picture(n) for n in range(3)})
     table = pq.read_table(io.BytesIO(parquet(plain())))
     paths = [{"bytes": None, "path": str(folder / f"{n}.jpg")} for n in range(3)]
     table = table.set_column(1, "image", pa.array(paths, table["image"].type))
@@ -469,8 +465,8 @@ def test_each_splits_paths_lead_to_its_own_folder(tmp_path, out):
     table = pq.read_table(io.BytesIO(parquet(plain())))
     paths = table.set_column(1, "image", pa.array([f"{n}.jpg" for n in range(3)]))
     for split, first in (("train", 0), ("test", 10)):
-        write(tmp_path / split, {f"{n}.jpg": picture(first + n) for n in range(3)})
-        pq.write_table(paths, write(tmp_path / "rows", {"a": b""}) / f"{split}.parquet")
+        write_files(tmp_path / split, {f"{n}.jpg": picture(first + n) for n in range(3)})
+        pq.write_table(paths, write_files(tmp_path / "rows", {"a": b""}) / f"{split}.parquet")
     cocoshard.build(tmp_path / "rows", out, images={s: tmp_path / s for s in ("train", "test")})
     assert seen(out)[0] == seen(out, "test", range(10, 13))[0] == XYWH
 
@@ -492,14 +488,14 @@ def test_a_rebuild_is_incremental_and_the_cache_holds_one_copy(tmp_path, out, mo
     boxes = [XYWH[n % 2] for n in range(9)]
     objects = [{"bbox": row, "category": [1, 2]} for row in boxes]
     members = Sequence({"bbox": BOX, "category": LABEL})
-    source = write(tmp_path / "source", {"rows.parquet": parquet(made(objects, members))})
+    source = write_files(tmp_path / "source", {"rows.parquet": parquet(made(objects, members))})
     assert cocoshard.build(source, out, max_shard_size=1).shards_written == 9
     (packed,) = cache.rglob("pictures.zip")
     before = os.stat(packed)
     assert cocoshard.build(source, out).version == 1
     assert os.stat(packed).st_mtime_ns == before.st_mtime_ns
     objects[4] = {"bbox": XYWH[1], "category": [2, 2]}
-    write(source, {"rows.parquet": parquet(made(objects, members))})
+    write_files(source, {"rows.parquet": parquet(made(objects, members))})
     result = cocoshard.build(source, out)
     assert (result.shards_written, result.changes["changed"]) == (1, 1)
     assert len(list(cache.rglob("*.zip"))) == 2
@@ -507,7 +503,9 @@ def test_a_rebuild_is_incremental_and_the_cache_holds_one_copy(tmp_path, out, mo
 
 
 def test_annotation_files_win_over_rows_beside_them(sample, out):
-    write(sample, {"rows.parquet": parquet(plain()), "other/metadata.parquet": parquet(plain())})
+    write_files(
+        sample, {"rows.parquet": parquet(plain()), "other/metadata.parquet": parquet(plain())}
+    )
     assert sum(cocoshard.build(sample, out).rows.values()) == 40
     assert cocoshard.build(sample, out / "rows", source_format="dataset").rows == {"train": 3}
 
@@ -556,4 +554,4 @@ def test_a_bad_object_gets_a_clear_error_from_each_function(source, message, tmp
 )
 def test_a_bad_file_gets_a_clear_error(files, message, tmp_path, out):
     with pytest.raises(CocoshardError, match=message):
-        cocoshard.build(write(tmp_path / "source", files), out)
+        cocoshard.build(write_files(tmp_path / "source", files), out)

@@ -2,7 +2,6 @@
 
 import io
 import json
-from pathlib import Path
 
 import datasets
 import numpy as np
@@ -14,9 +13,8 @@ from pycocotools.coco import COCO
 import cocoshard
 from cocoshard import CocoshardError
 from support.readers import parquet_rows
-from support.sources import write_files
+from support.sources import CORPUS, write_files
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
 CATEGORIES = [
     {"id": 1, "name": "person", "keypoints": ["head", "foot"], "skeleton": [[1, 2]]},
     {"id": 17, "name": "cat"},

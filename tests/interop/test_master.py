@@ -1,7 +1,6 @@
 """`cocoshard master`: the script's format, without the script's faults."""
 
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +8,7 @@ import pytest
 
 from cocoshard import CocoshardError
 from cocoshard.commands.master import master
-from support.readers import run
+from support.readers import rows_below, run
 from support.sources import annotation, coco, image, picture, snapshot, without, write_files
 from support.stopping import stopping_points
 
@@ -21,11 +20,6 @@ def world(folder, count=5, table=None, data=None, zone="z"):
     table = table or HEADER + "".join(f"{n}.jpg,KE,s,{zone},r\n" for n in range(count))
     pictures = {f"world_images/{n}.jpg": picture(n) for n in range(count)}
     return write_files(folder, {"world_annotations.json": data, "metadata.csv": table, **pictures})
-
-
-def rows_in(folder):
-    files = sorted(Path(folder).rglob("*.parquet"))
-    return [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
 
 
 @pytest.fixture
@@ -51,7 +45,7 @@ def test_the_format(src, out):
     compact = {"separators": (",", ":")}
     categories = json.dumps(data["categories"], **compact)
     second = (40, 30, picture(2), json.dumps(objects[0::2], **compact), categories)
-    assert [tuple(row.values()) for row in rows_in(out)] == [
+    assert [tuple(row.values()) for row in rows_below(out)] == [
         (2, "2.jpg", "NA", None, "007", "", *second),
         (1, "1.jpg", None, None, None, "", -1, -1, picture(1), "[]", categories),
         (2, "2.jpg", "nan", "None", "1.50", "", *second),
@@ -72,7 +66,7 @@ def test_odd_json_values_survive(src, out):
     objects = [annotation(1, "0", score=float("nan"), text="\ud800")]
     data = coco([image("0", width=None, height="30")], objects)
     master(world(src, 1, data=without(data, "categories")), out)
-    (row,) = rows_in(out)
+    (row,) = rows_below(out)
     assert (row["image_id"], row["width"], row["height"], row["coco_categories"]) == (
         0,
         -1,
@@ -88,7 +82,7 @@ def test_shards_are_full_although_files_are_skipped_and_large(src, out):
     assert master(src, out, rows_per_shard=3).skipped_missing_image_file == 1
     footers = [pq.read_metadata(path) for path in sorted(out.iterdir())]
     assert [(f.num_rows, f.num_row_groups) for f in footers] == [(3, 2), (1, 1)]
-    assert [row["image_id"] for row in rows_in(out)] == [0, 2, 3, 4]
+    assert [row["image_id"] for row in rows_below(out)] == [0, 2, 3, 4]
 
 
 def test_a_smaller_rerun_removes_only_old_shards(src, out):
@@ -127,7 +121,7 @@ def test_another_programs_shard_is_not_replaced(src, out):
     pq.write_table(pa.table({"n": [1]}), out / "all-00003.parquet")
     with pytest.raises(CocoshardError, match="all-00003.parquet is not a shard"):
         master(world(src), out)
-    assert rows_in(out) == [{"n": 1}]
+    assert rows_below(out) == [{"n": 1}]
 
 
 def test_a_name_does_not_lead_out_of_the_image_folder(src, out):
@@ -139,20 +133,20 @@ def test_a_name_does_not_lead_out_of_the_image_folder(src, out):
 
 def test_a_kill_leaves_old_rows_new_rows_or_an_error(src, out):
     master(world(src), out, rows_per_shard=1)
-    old = rows_in(out)
+    old = rows_below(out)
     with stopping_points(out) as stopped:
         master(world(src, 3, zone="new"), out, rows_per_shard=1)
     seen = set()
     for folder in stopped:
         try:
-            assert rows_in(folder) == old
+            assert rows_below(folder) == old
             seen.add("old")
         except pa.ArrowInvalid:
             seen.add("error")
         master(src, folder, rows_per_shard=1)
         assert snapshot(folder) == snapshot(out)
     assert seen == {"old", "error"}
-    assert [row["zone"] for row in rows_in(out)] == ["new"] * 3
+    assert [row["zone"] for row in rows_below(out)] == ["new"] * 3
 
 
 def test_from_s3_to_s3(src, out, tmp_path, bucket):

@@ -20,7 +20,7 @@ from datasets import ClassLabel, Features, Image, Sequence, Value
 
 import cocoshard
 from cocoshard import CocoshardError
-from support.readers import parquet_rows, raw_rows, run
+from support.readers import parquet_rows, raw_rows, rows_below, run
 from support.sources import CORPUS, needs_corpus, picture, snapshot, write_files
 from support.stopping import stopping_points
 
@@ -40,12 +40,6 @@ def write(path, **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path)
     return path
-
-
-def rows_in(folder):
-    return [
-        r for p in sorted(folder.rglob("*.parquet")) for r in pq.ParquetFile(p).read().to_pylist()
-    ]
 
 
 def like(tmp_path, **features):
@@ -83,11 +77,11 @@ def check_round_trip(dataset, out, writer):
     original = load(dataset / "data").features
     wanted = [row for row in parquet_rows(dataset, "train") if row["image_id"] % 2 == 0]
     assert load(out).features["image"] != Image()
-    values = rows_in(out)
+    values = rows_below(out)
 
     assert "image" in cocoshard.repair(out).image_columns
     assert load(out)[0]["image"].size == (wanted[0]["width"], wanted[0]["height"])
-    assert rows_in(out) == values
+    assert rows_below(out) == values
     assert cocoshard.repair(out).files_written == 0
 
     result = cocoshard.repair(out, like=dataset)
@@ -178,7 +172,7 @@ def test_physical_types(out, column):
     path.chmod(0o640)
     assert cocoshard.repair(path).image_columns == ("photo",)
     assert load(out).features["photo"] == Image()
-    assert rows_in(out) == [{"photo": {"bytes": A, "path": None}, "note": "x"}]
+    assert rows_below(out) == [{"photo": {"bytes": A, "path": None}, "note": "x"}]
     assert path.stat().st_mode & 0o777 == 0o640
 
 
@@ -186,10 +180,10 @@ def test_nested_images_are_found_and_other_files_are_not(out):
     sound = [{"bytes": b"RIFF....WAVE", "path": "a.wav"}] * 2
     wider = [{"bytes": A, "path": "a.jpg", "score": 1}] * 2
     write(out / "a.parquet", views=[[{"crops": LOST}], None], sound=sound, wider=wider)
-    values = rows_in(out)
+    values = rows_below(out)
     assert cocoshard.repair(out).image_columns == ("views.crops",)
     assert load(out)[0]["views"][0]["crops"][2].format == "PNG"
-    assert rows_in(out) == values
+    assert rows_below(out) == values
 
 
 def test_files_of_nulls_end_up_like_the_others(out):
@@ -202,7 +196,7 @@ def test_files_of_nulls_end_up_like_the_others(out):
         schemas
         == [Features(image=Image(), note=Value("string"), tags=Sequence(Value("int64")))] * 3
     )
-    assert [row["image"] for row in rows_in(out)] == [None, *LOST]
+    assert [row["image"] for row in rows_below(out)] == [None, *LOST]
 
 
 def test_bare_bytes_need_naming(out):
@@ -215,7 +209,7 @@ def test_bare_bytes_need_naming(out):
     assert json.loads(run("repair", out, "--image-column", "jpeg", "--json").stdout)[
         "files_written"
     ]
-    assert [row["jpeg"] for row in rows_in(out)] == [{"bytes": A, "path": None}, None]
+    assert [row["jpeg"] for row in rows_below(out)] == [{"bytes": A, "path": None}, None]
     assert load(out)[0]["jpeg"].size == (40, 30)
     assert cocoshard.repair(out, image_column="jpeg").files_written == 0
 
@@ -269,7 +263,7 @@ def test_like_restores_what_pandas_widened(tmp_path, out):
 )
 def test_values_that_no_longer_fit_stay_as_they_are(tmp_path, out, feature, values):
     write(out / "a.parquet", image=LOST[:2], edited=[{"label": 1, "part": v} for v in values])
-    before, model = rows_in(out), like(tmp_path, edited={"label": LABELS, "part": feature})
+    before, model = rows_below(out), like(tmp_path, edited={"label": LABELS, "part": feature})
     result = cocoshard.repair(out, like=model)
     assert "'edited.part' stays" in result.warnings[0]
     assert (result.image_columns, result.label_columns) == (("image",), ("edited.label",))
@@ -324,12 +318,12 @@ def test_partitions_and_metadata_files_stay_usable_after_any_kill(shared_dataset
     frame = dd.read_parquet(train_files(shared_dataset), dtype_backend="pyarrow")
     frame = frame[["image_id", "image"]].assign(part=frame.image_id - frame.image_id // 2 * 2)
     frame.to_parquet(out, partition_on=["part"], write_metadata_file=True, write_index=False)
-    names, values = snapshot(out).keys(), rows_in(out)
+    names, values = snapshot(out).keys(), rows_below(out)
     with stopping_points(out) as stopped:
         assert cocoshard.repair(out).warnings == ()
     assert len(stopped) >= 6
     for folder in [*map(Path, stopped), out]:
-        assert rows_in(folder) == values
+        assert rows_below(folder) == values
         cocoshard.repair(folder)
         assert snapshot(folder).keys() == names
         summarised = pa.dataset.parquet_dataset(folder / "_metadata").to_table()
@@ -352,7 +346,7 @@ def test_output_leaves_the_input_and_follows_it(tmp_path):
     (source / "k=1/b.parquet").unlink()
     theirs = write(out / "theirs.parquet", n=[1])
     cocoshard.repair(source, output=out)
-    assert rows_in(out) == [{"image": LOST[0]}, {"n": 1}]
+    assert rows_below(out) == [{"image": LOST[0]}, {"n": 1}]
     shutil.copy(theirs, source)
     with pytest.raises(CocoshardError, match="theirs.parquet exists"):
         cocoshard.repair(source, output=out)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 
@@ -9,6 +10,12 @@ import pyarrow.parquet as pq
 def parquet_rows(folder, split="*"):
     """What a plain glob finds."""
     files = sorted(folder.glob(f"data/{split}-*.parquet"))
+    return [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
+
+
+def rows_below(folder):
+    """Of every Parquet file in and below a folder, whatever wrote it."""
+    files = sorted(Path(folder).rglob("*.parquet"))
     return [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
 
 
