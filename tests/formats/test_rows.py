@@ -490,7 +490,7 @@ def test_a_rebuild_is_incremental_and_the_cache_holds_one_copy(tmp_path, out, mo
     members = Sequence({"bbox": BOX, "category": LABEL})
     source = write_files(tmp_path / "source", {"rows.parquet": parquet(made(objects, members))})
     assert cocoshard.build(source, out, max_shard_size=1).shards_written == 9
-    (packed,) = cache.rglob("pictures.zip")
+    (packed,) = cache.rglob("images.zip")
     before = os.stat(packed)
     assert cocoshard.build(source, out).version == 1
     assert os.stat(packed).st_mtime_ns == before.st_mtime_ns
