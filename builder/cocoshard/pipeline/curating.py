@@ -186,11 +186,11 @@ class _DryRun:
         dropped = self._counts["classes", "objects"] + self._counts["min_box", "objects"]
         if self._name is None and (not stays.any() or (dropped and not has_objects)):
             flags = " ".join(text for _, text in self._curation.flags())
+            noun = "object" if stays.any() else "image"
+            remedy = self._near_file_names() or "Loosen the options."
             raise NothingLeftError(
-                f"No {'object' if stays.any() else 'image'} of {self._source.location} is "
-                "left after "
-                f"{flags}, so nothing was written. {' '.join(self._notes())} "
-                + (self._near_file_names() or "Loosen the options.")
+                f"No {noun} of {self._source.location} is left after {flags}, so nothing was "
+                f"written. {' '.join(self._notes())} {remedy}"
             )
 
     def _near_file_names(self) -> str:
