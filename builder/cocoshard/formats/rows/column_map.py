@@ -9,9 +9,10 @@ import pyarrow as pa
 from cocoshard.base.errors import SourceError
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
-from cocoshard.formats.rows.cells import is_file, is_list
+from cocoshard.formats.rows.cells import is_list
 from cocoshard.formats.rows.parts import Leaves
 from cocoshard.schema.arrays import to_values
+from cocoshard.schema.type_families import is_file
 
 _HOLDERS = ("objects", "annotations", "faces")
 _IMAGES = ("image", "img", "jpg", "png", "image_bytes")
@@ -72,7 +73,7 @@ class ObjectColumns:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ColumnMap:
     image: str
     objects: ObjectColumns
     segments: ObjectColumns | None
@@ -84,7 +85,7 @@ class Shape:
     is_own: bool
 
 
-def shape_of(schema: pa.Schema, leaves: Leaves, part: str) -> Shape:
+def map_columns(schema: pa.Schema, leaves: Leaves, part: str) -> ColumnMap:
     """For a schema of `plain_type`s."""
     kinds = dict(zip(schema.names, schema.types, strict=True))
     image, objects = _image_column(kinds, part), _object_columns(kinds, leaves, part)
@@ -112,7 +113,7 @@ def shape_of(schema: pa.Schema, leaves: Leaves, part: str) -> Shape:
     used = {image, objects.holder, segments and "segments", is_own and "extra", *known.values()}
     # pandas and Dask write their index as a column.
     others = [n for n in free if n not in used and not re.fullmatch(r"__\w*index\w*__", n)]
-    return Shape(image, objects, segments, known, others, is_own)
+    return ColumnMap(image, objects, segments, known, others, is_own)
 
 
 def _first(wanted: Sequence[str], names: Collection[str]) -> str | None:
