@@ -6,6 +6,8 @@ EXTRAS ?= test,lint
 PINS ?=
 PYTEST ?=
 BENCH ?=
+# Which tests to run, by their markers. Empty for all.
+MARKS ?= not slow
 
 .PHONY: demo test lint bench install
 
@@ -15,8 +17,10 @@ demo: install
 	$(BIN)/cocoshard verify demo/out --against demo/my-coco
 	$(BIN)/python examples/show_row.py demo/out
 
+# With PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 test: install
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --maxschedchunk 1 $(PYTEST)
+	$(BIN)/python -m compileall -q builder
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --maxschedchunk 1 -m '$(MARKS)' $(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

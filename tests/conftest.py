@@ -1,5 +1,6 @@
 """Fixtures that many tests share. The environment is set before any client library is imported."""
 
+import inspect
 import os
 import re
 import shutil
@@ -39,6 +40,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 import cocoshard  # noqa: E402
 from cocoshard.commands.sample import sample as draw_sample  # noqa: E402
+from support.hub import hub_client, hub_server  # noqa: E402
 from support.s3 import Bucket, s3_server  # noqa: E402
 
 settings.register_profile(
@@ -51,10 +53,20 @@ def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
 
+# Any test of these files may reach another library, through a helper or through the product.
+_ABOUT_LIBRARIES = re.compile(
+    r"test_(builder|loading|subclass|repair|write_state|rows|rows_own|hub|stores|format_v\d)"
+)
+# Elsewhere a test names it, or names a helper or a fixture that uses it.
+_LIBRARY_WORDS = re.compile(
+    r"\bdatasets\.|load_dataset|CocoBuilder|fsspec|hub_client|\b(client|ftp|sftp|remote)\b"
+    r"|\b(decoded|views|assert_finished|assert_no_mixture)\("
+)
+
+
 @cache
-def _uses_libraries(module):
-    signs = r"datasets|load_dataset|CocoBuilder|fsspec|support\.(hub|stores|versions)"
-    return bool(re.search(signs, module.read_text()))
+def _names_a_library(function):
+    return bool(_LIBRARY_WORDS.search(inspect.getsource(function)))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -62,7 +74,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_endpoint" in item.fixturenames:
             item.add_marker("s3")
-        if item.get_closest_marker("s3") or _uses_libraries(item.path):
+        if (
+            item.get_closest_marker("s3")
+            or _ABOUT_LIBRARIES.fullmatch(item.path.stem)
+            or _names_a_library(item.function)
+        ):
             item.add_marker("libraries")
     # The longest first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
@@ -105,3 +121,29 @@ def bucket(s3_endpoint):
     bucket = Bucket(s3_endpoint, f"test-{uuid.uuid4().hex[:12]}")
     bucket.fs.mkdir(bucket.name)
     return bucket
+
+
+@pytest.fixture(scope="session")
+def shared_hub():
+    with hub_server() as hub:
+        yield hub
+
+
+@pytest.fixture
+def hub(shared_hub):
+    """The stand-in for the Hub, with no repos."""
+    shared_hub.reset()
+    return shared_hub
+
+
+@pytest.fixture(scope="session")
+def client(shared_hub, tmp_path_factory):
+    """A process whose clients talk to `hub`. There is one for all tests, as it is slow to start."""
+    with hub_client(shared_hub, tmp_path_factory.mktemp("home")) as client:
+        yield client
+
+
+@pytest.fixture
+def repo_id(hub):
+    """Never used twice, because the clients remember which repos exist."""
+    return f"acme/set-{uuid.uuid4().hex[:8]}"

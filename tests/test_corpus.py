@@ -15,7 +15,7 @@ from support.sources import CORPUS, needs_corpus, snapshot, write_files
 from support.versions import by_split
 from support.weeks import class_names
 
-pytestmark = needs_corpus
+pytestmark = [needs_corpus, pytest.mark.slow]
 TOOLS = CORPUS.parent / "tools"
 SURFNET_TABLE = {"metadata": "images_for_labelling_202201241120.csv"}
 

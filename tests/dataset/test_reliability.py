@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import resource
 import shutil
@@ -28,6 +29,16 @@ OPTIONS = {"format": "both", "max_shard_size": SHARD_SIZE}
 FLAGS = ["--format", "both", "--max-shard-size", SHARD_SIZE]
 WRITES = ("write", "create", "put", "move", "copy", "delete", "delete_folder")
 READS = ("walk", "stat", "read", "open", "workspace")
+IS_EXHAUSTIVE = bool(os.environ.get("COCOSHARD_TEST_EXHAUSTIVE"))
+
+
+def stride(bucket):
+    """From one stopping point to the next. A bucket goes through a folder's steps, but slowly."""
+    return 7 if bucket and not IS_EXHAUSTIVE else 1
+
+
+def kills_wanted(bucket, most):
+    return most if IS_EXHAUSTIVE else max(2, most // (5 if bucket else 2))
 
 
 class Place:
@@ -93,7 +104,7 @@ def fail_from(patch, place, k):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", ["first build", "rebuild", "write_state"])
-def test_a_store_that_fails_at_any_operation(tmp_path, where, change, record_property):
+def test_a_store_that_fails_at_any_operation(tmp_path, where, change):
     if where and not IS_MINIO:
         pytest.skip("takes minutes on moto; .ci/run does it on MinIO")
     place, judged = Place(tmp_path, where, count=2 if where else 4), set()
@@ -116,7 +127,7 @@ def test_a_store_that_fails_at_any_operation(tmp_path, where, change, record_pro
         version, form = (0, "both") if change == "rebuild" else (1, "parquet")
         cocoshard.build(place.sources[version], first, **OPTIONS | {"format": form})
     has_written = True
-    for k in itertools.count(1):
+    for k in itertools.count(1, stride(where)):
         if has_written:
             place.set_to(first)
         with pytest.MonkeyPatch.context() as patch:
@@ -133,9 +144,8 @@ def test_a_store_that_fails_at_any_operation(tmp_path, where, change, record_pro
             act()
             if is_new_state():
                 assert_finished(tmp_path / "out", new)
-    assert len(judged) > 15
+    assert len(judged) > 15 // stride(where)
     assert k > 30
-    record_property("stopping points", k - 1)
 
 
 def start(place, words, until):
@@ -147,7 +157,7 @@ def start(place, words, until):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     while process.poll() is None and not place.has(until):
-        time.sleep(0.001)
+        time.sleep(0.02 if place.bucket else 0.001)
     return process
 
 
@@ -155,10 +165,10 @@ def start(place, words, until):
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_build_that_is_killed(tmp_path, where, sent, status):
     place, rng = Place(tmp_path, where, count=16), random.Random(0)
-    wanted = 20 if sent == signal.SIGKILL and (IS_MINIO or not where) else 3
+    wanted = kills_wanted(where, 20 if sent == signal.SIGKILL else 3)
     kills, window = 0, [0.15, 0.3 if where else 0.01]
     for generation in range(1, 200):
-        version, phase = (generation - 1) % 2, rng.randrange(2)
+        version, phase = (generation - 1) % 2, (kills + 1) // 2 % 2
         # Publishing is brief, so half of the kills are timed from the commit.
         signs = (f".cocoshard/staging/{generation}", f".cocoshard/manifests/{generation:08d}.json")
         words = command("build", place.sources[version], place.url, *place.flags)
@@ -223,7 +233,7 @@ def test_a_store_that_fails_at_any_operation_of_add_or_restore(tmp_path, where, 
     if where and not IS_MINIO:
         pytest.skip("takes minutes on moto; .ci/run does it on MinIO")
     place, judged, written = Growing(tmp_path, where, change), set(), None
-    for k in itertools.count(1):
+    for k in itertools.count(1, stride(where)):
         if written != 0:
             place.reset()
         with pytest.MonkeyPatch.context() as patch:
@@ -242,13 +252,14 @@ def test_a_store_that_fails_at_any_operation_of_add_or_restore(tmp_path, where, 
             assert_no_mixture(tmp_path / "out", place.old, place.new)
             place.act()
             place.assert_done_and_undoable()
-    assert len(judged) > 15
+    assert len(judged) > 15 // stride(where)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", ["add", "restore"])
 def test_an_add_or_a_restore_that_is_killed(tmp_path, where, change):
     place, rng, kills = Growing(tmp_path, where, change), random.Random(0), 0
+    wanted = kills_wanted(where, 6)
     number, window = place.generation, [0.05, 0.2 if where else 0.005]
     signs = (f".cocoshard/staging/{number}", f".cocoshard/manifests/{number:08d}.json")
     for _ in range(60):
@@ -264,9 +275,9 @@ def test_an_add_or_a_restore_that_is_killed(tmp_path, where, change):
         assert_no_mixture(place.folder(), place.old, place.new)
         place.act()
         place.assert_done_and_undoable()
-        if kills == 6:
+        if kills == wanted:
             break
-    assert kills == 6
+    assert kills == wanted
 
 
 def interrupt():

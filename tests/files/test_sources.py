@@ -60,7 +60,7 @@ def serving(folder):
     with http.server.HTTPServer(
         ("127.0.0.1", 0), functools.partial(Handler, directory=folder)
     ) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", requests
         server.shutdown()
 
@@ -98,6 +98,7 @@ def test_any_fsspec_store_can_be_source_and_output(shared_sample, shared_dataset
     assert cocoshard.export(f"{root}/out", f"{root}/back").files == 50
 
 
+@pytest.mark.slow
 def test_a_bucket_is_listed_in_pages_and_each_image_is_read_once(tmp_path, bucket, out):
     source = write_source(tmp_path / "s", coco([image(n) for n in range(1005)]))
     url = bucket.upload(source, "my source")

@@ -12,7 +12,7 @@ import cocoshard
 from support.labels import FORMATS, build_labelled, needs_formats
 from support.sources import snapshot
 
-pytestmark = needs_formats
+pytestmark = [needs_formats, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(

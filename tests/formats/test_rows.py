@@ -20,7 +20,6 @@ from PIL import Image as Pillow
 
 import cocoshard
 from cocoshard import CocoshardError
-from support.hub import hub_client, hub_server
 
 NAMES = ["parent", "zebra", "ant", "unused"]
 # On 100 x 80 pictures. As corners these would be inside out, and as centres past the edge.
@@ -212,12 +211,11 @@ def test_each_shape_gives_pixel_boxes_and_class_names(shape, tmp_path, out):
     assert cocoshard.verify(out, against=source).differences == ()
 
 
-def test_each_shape_on_the_hub(tmp_path):
-    with hub_server() as hub, hub_client(hub, tmp_path / "home") as client:
-        for number, shape in enumerate(SHAPES):
-            hub.add_repo(name := f"acme/{shape.__name__}", shape())
-            client.build("hf://datasets/" * (number % 2) + name, tmp_path / name, quiet=True)
-            assert seen(tmp_path / name) == (XYWH, *SHAPES[shape]), name
+def test_each_shape_on_the_hub(hub, client, tmp_path):
+    for number, shape in enumerate(SHAPES):
+        hub.add_repo(name := f"acme/{shape.__name__}", shape())
+        client.build("hf://datasets/" * (number % 2) + name, tmp_path / name, quiet=True)
+        assert seen(tmp_path / name) == (XYWH, *SHAPES[shape]), name
 
 
 def test_a_folder_in_a_bucket(bucket, out):

@@ -1,7 +1,6 @@
 """Seeded runs of adds, replacements, restores and pushes, against a model of plain dicts."""
 
 import copy
-import os
 import random
 import shutil
 import uuid
@@ -9,12 +8,11 @@ import uuid
 import pytest
 
 import cocoshard
-from support.hub import hub_client, hub_server
 from support.roundtrip import comparable
+from support.seeds import seeds
 from support.sources import snapshot, write_files
 from support.weeks import Shot, class_names, column, seen_in, write_week
 
-SEEDS = int(os.environ.get("COCOSHARD_TEST_SEEDS", 4))
 KEEP = 2
 
 
@@ -86,12 +84,6 @@ def some_shots(rng, before):
     return shots
 
 
-@pytest.fixture(scope="module")
-def hub(tmp_path_factory):
-    with hub_server() as server, hub_client(server, tmp_path_factory.mktemp("home")) as client:
-        yield server, client
-
-
 def assert_agrees(folder, model):
     seen, rows = seen_in(folder), model.rows()
     assert {shade: row[:3] for shade, row in seen.items()} == {s: r[:3] for s, r in rows.items()}
@@ -104,9 +96,9 @@ def assert_agrees(folder, model):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_dataset_is_what_its_sources_say(tmp_path, out, hub, seed):
-    rng, (server, client), repo = random.Random(seed), hub, f"acme/s{uuid.uuid4().hex[:8]}"
+@pytest.mark.parametrize("seed", seeds(4, quick=1))
+def test_a_dataset_is_what_its_sources_say(tmp_path, out, hub, client, repo_id, seed):
+    rng = random.Random(seed)
     model, versions, seen, given_ids = Model(), {}, {}, {}
     options = {"keep": KEEP, "max_shard_size": 5000, "format": rng.choice(["parquet", "both"])}
     written, version = {}, 0
@@ -130,8 +122,8 @@ def test_a_dataset_is_what_its_sources_say(tmp_path, out, hub, seed):
             result = cocoshard.restore(out, version=number)
             model, restored, written = copy.deepcopy(versions[number])
         else:
-            client.push(str(out), repo)
-            files = server.repos[repo].files
+            client.push(str(out), repo_id)
+            files = hub.repos[repo_id].files
             assert not [path for path in files if "kept" in path]
             assert assert_agrees(write_files(tmp_path / uuid.uuid4().hex, files), model) == seen
             continue

@@ -13,33 +13,14 @@ import yaml
 
 import cocoshard
 from cocoshard import CocoshardError
-from support.hub import READER, STRANGER, DropError, RefusalError, hub_client, hub_server
+from support.hub import READER, STRANGER, DropError, RefusalError, hub_client
 from support.readers import command, parquet_rows, run
 from support.sources import coco, edit_json, image, picture, snapshot, write_files, write_source
 
 
-@pytest.fixture(scope="module")
-def server():
-    with hub_server() as hub:
-        yield hub
-
-
 @pytest.fixture
-def hub(server):
-    server.reset()
-    return server
-
-
-@pytest.fixture(scope="module")
-def client(server, tmp_path_factory):
-    with hub_client(server, tmp_path_factory.mktemp("home")) as client:
-        yield client
-
-
-@pytest.fixture
-def name(hub):
-    """Never used twice, because the clients remember which repos exist."""
-    return f"acme/set-{uuid.uuid4().hex[:8]}"
+def name(repo_id):
+    return repo_id
 
 
 def source_of(folder, count):
@@ -95,6 +76,7 @@ def token(value):
 
 STOCK_READER = """
 import sys
+import uuid
 sys.modules["cocoshard"] = None
 import datasets, PIL.Image
 datasets.config.USE_PARQUET_EXPORT = False
@@ -294,6 +276,7 @@ def test_a_repo_that_would_break_is_left_alone(hub, client, name, built, files, 
     assert len(repo.commits) == 1
 
 
+@pytest.mark.slow
 def test_50_000_classes_can_be_pushed(hub, client, name, tmp_path, out):
     names = [f"species {n}" for n in range(50_000)]
     data = coco(categories=[{"id": n, "name": name} for n, name in enumerate(names)])
@@ -401,8 +384,8 @@ def test_a_killed_push_changes_nothing(hub, client, name, source, built):
 
 
 @pytest.fixture(scope="module")
-def xet_client(server, tmp_path_factory):
-    with hub_client(server, tmp_path_factory.mktemp("home"), with_xet=True) as client:
+def xet_client(shared_hub, tmp_path_factory):
+    with hub_client(shared_hub, tmp_path_factory.mktemp("home"), with_xet=True) as client:
         yield client
 
 

@@ -403,6 +403,7 @@ def test_bad_input_changes_nothing(tmp_path, out):
     assert snapshot(out).items() >= before.items()
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_even_if_one_image_repeats(out):
     size = 1 << 20
     column = pa.DictionaryArray.from_arrays([0] * 400, pa.array([A + bytes(size)]))

@@ -240,6 +240,7 @@ def test_images_in_archives_and_buckets_are_embedded(tmp_path, out, bucket):
     assert [row["image"]["bytes"] for row in loaded(out)["train"]] == [picture(1)] * 2
 
 
+@pytest.mark.slow
 def test_embedding_takes_bounded_memory(tmp_path, out):
     large = write_files(tmp_path, {"large.jpg": picture() + bytes(4 << 20)}) / "large.jpg"
     prepare(out, {"train": [{"image": str(large)}]}, Features(image=Image()))

@@ -4,7 +4,6 @@ The oracle is the list of facts that a source was written from. Every image is d
 and names collide wherever they can.
 """
 
-import os
 import random
 import shutil
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import pytest
 import cocoshard
 from support.readers import parquet_rows
 from support.roundtrip import Built
+from support.seeds import seeds
 from support.sources import annotation, coco, image, picture, write_files
 
 # For a part of a source: its JSON, the folder of its images, and what its records call that.
@@ -110,7 +110,7 @@ def assert_own_rows(source, out, facts):
     assert cocoshard.verify(out, against=source).differences == ()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("COCOSHARD_TEST_SEEDS", 90))))
+@pytest.mark.parametrize("seed", seeds(90, quick=30))
 def test_each_row_is_its_own_or_is_reported(tmp_path, out, seed):
     rng, source = random.Random(seed), tmp_path / "s"
     facts, folders = write_random_source(rng, source)

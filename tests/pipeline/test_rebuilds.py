@@ -226,6 +226,7 @@ def test_the_row_index_follows_images_and_annotations_and_not_ids(tmp_path):
 
 
 @needs_corpus
+@pytest.mark.slow
 def test_decode_finds_half_size_copies_and_pairs_no_other_images(tmp_path):
     originals = sorted((CORPUS / "coco2017-tiny").glob("*2017/*.jpg"))
     assert len(originals) == 100

@@ -103,6 +103,7 @@ def build_drawn(factory, files):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(files=sources())
 def test_export_equals_source(tmp_path_factory, files):

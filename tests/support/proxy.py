@@ -47,7 +47,7 @@ def flaky_proxy(endpoint, rate, seed=0):
         daemon_threads, request_queue_size = True, 256
 
     with Server(("127.0.0.1", 0), Relay) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
         yield f"http://127.0.0.1:{proxy.server_address[1]}", counts
         proxy.shutdown()
 
