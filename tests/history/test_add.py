@@ -421,6 +421,42 @@ def test_a_yolo_or_voc_source_that_lost_a_file_replaces_nothing(tmp_path, out, l
     assert cocoshard.add(out, source, allow_loss=True).changes["removed"] == 1
 
 
+def test_a_label_file_of_another_name_shows_that_its_image_is_lost(tmp_path, out):
+    files = {"images/north.png": png(1), "images/south.png": png(2)}
+    for number, name in enumerate(("north.png", "south.png")):
+        files[f"labels/{number}.xml"] = f"<annotation><filename>{name}</filename></annotation>"
+    source = write_files(tmp_path / "w1", files)
+    cocoshard.add(out, source)
+    (source / "images/south.png").unlink()
+    with pytest.raises(CocoshardError, match="lose 1 row, such as 'south.png'.*labels/1.xml"):
+        cocoshard.add(out, source)
+
+
+@pytest.mark.parametrize(
+    ("name", "missing", "is_lost"),
+    [
+        ("1.png", "10.png", False),
+        ("image.png", "b.png", False),
+        ("a.png", "more/a.png", True),
+        ("it's\u200b.png", "it's\u200b.png", True),
+        ("long " * 30 + ".png", "long " * 30 + ".png", True),
+    ],
+    ids=["part of a name", "word of the message", "moved", "escaped", "shortened"],
+)
+def test_only_an_image_that_is_still_listed_counts_as_lost(tmp_path, out, name, missing, is_lost):
+    def export(second, files):
+        data = coco([image(1, "kept.png"), image(2, second)])
+        return write_files(tmp_path / "w1", {"coco.json": data, "kept.png": png(1), **files})
+
+    cocoshard.add(out, export(name, {name: png(2)}))
+    (tmp_path / "w1" / name).unlink()
+    if is_lost:
+        with pytest.raises(CocoshardError, match="would lose 1 row"):
+            cocoshard.add(out, export(missing, {}))
+    else:
+        assert cocoshard.add(out, export(missing, {})).changes["removed"] == 1
+
+
 def test_one_class_with_two_lists_of_keypoints_is_a_problem(week, out, tmp_path):
     sources = [week(f"w{n}", Shot(n, [("cat", 1), ("dog", 9)])) for n in (0, 1)]
     for source, points in zip(sources, (["nose", "tail"], ["tail", "nose"]), strict=True):

@@ -33,12 +33,13 @@ from cocoshard.pipeline.held import Held
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
 from cocoshard.pipeline.new_ids import IdCounter
+from cocoshard.pipeline.only_copies import require_only_copies_stay
 from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.placing import Arrival, Placer
 from cocoshard.pipeline.planning import gather_shards
 from cocoshard.pipeline.prepare import arrange, curated, renamed_before
-from cocoshard.pipeline.rebuilds import mention_forgotten_options, require_only_copies_stay
+from cocoshard.pipeline.rebuilds import mention_forgotten_options
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
 from cocoshard.pipeline.source_names import require_usable
 from cocoshard.pipeline.sources import read_any
@@ -292,9 +293,10 @@ class Addition:
         if unreadable >= len(source.rows) and not source.dataset:
             with self._refusing(name):
                 raise no_rows_error(source.location, problems)
-        if name in self._held.sources and not self._update.settings.allow_loss:
+        old = self._update.old
+        if old and name in self._held.sources and not self._update.settings.allow_loss:
             known = [problem for problem, _ in self._held.problems if problem.source == name]
-            require_only_copies_stay(name, self._held.index, index, problems, known)
+            require_only_copies_stay(name, old, self._held.index, index, problems, known)
 
     def _sheet(self, plans: Sequence[ShardPlan], results: Sequence[ShardResult]) -> bytes | None:
         for plan, result in zip(plans, results, strict=True):

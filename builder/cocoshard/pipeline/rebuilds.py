@@ -1,9 +1,6 @@
 """What a build must say, or refuse, because of the dataset that it replaces."""
 
-import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,14 +10,13 @@ import pyarrow.compute as pc
 from cocoshard.base.errors import DatasetError, MissingFileError, SourceError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.problem_log import Problems
-from cocoshard.base.problems import Code, Note, Problem
+from cocoshard.base.problems import Code, Note
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset.manifest import Manifest, Origin, StoredSourceOptions, converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.files.listing import Listing
 
-_LOSSES = (Code.MISSING_IMAGE, Code.AMBIGUOUS_IMAGE, Code.UNREADABLE_IMAGE, Code.UNREADABLE_PATH)
-_ANY_LOSSES = (*_LOSSES, Code.UNREADABLE_ANNOTATION, Code.UNLABELLED_IMAGE)
+LOSSES = (Code.MISSING_IMAGE, Code.AMBIGUOUS_IMAGE, Code.UNREADABLE_IMAGE, Code.UNREADABLE_PATH)
 
 
 def chosen_splitting(given: SplitOptions, previous: Manifest | None, note: Note) -> SplitOptions:
@@ -68,13 +64,13 @@ def require_no_loss(old: Dataset, index: pa.Table, problems: Problems) -> None:
 
     Rows that the source no longer lists go on purpose.
     """
-    if not any(problems.having(_LOSSES)):
+    if not any(problems.having(LOSSES)):
         return
     is_kept = pc.is_in(old.row_index["path"], index["path"].combine_chunks())
     gone = old.row_index.select(["split", "source_split"]).filter(pc.invert(is_kept))
     seen = set()
     with suppress(DatasetError, MissingFileError):
-        known = old.problem_log().having(_LOSSES) if len(gone) else ()
+        known = old.problem_log().having(LOSSES) if len(gone) else ()
         seen = {(p.code, p.split, p.id or p.file) for p in known}
     for split, count in old.manifest.rows().items():
         own = gone.filter(pc.equal(gone["split"], split))["source_split"]
@@ -83,7 +79,7 @@ def require_no_loss(old: Dataset, index: pa.Table, problems: Problems) -> None:
         sources = {None, *own.unique().to_pylist()}
         causes = [
             p
-            for p in problems.having(_LOSSES)
+            for p in problems.having(LOSSES)
             if p.split in sources and (p.code, p.split, p.id or p.file) not in seen
         ]
         lost = len(own) if any(p.split is None for p in causes) else min(len(own), len(causes))
@@ -92,35 +88,6 @@ def require_no_loss(old: Dataset, index: pa.Table, problems: Problems) -> None:
                 f"The {split} split would lose {lost:,} of its {counted(count, 'row')}, so "
                 f"nothing was changed. The first cause is in {causes[0]}. Mend the source, or go "
                 "on with --allow-loss."
-            )
-
-
-def require_only_copies_stay(
-    source: str,
-    old: pa.Table,
-    new: pa.Table,
-    problems: Sequence[Problem],
-    known: Iterable[Problem],
-) -> None:
-    """Refuse to lose an image that an added source still lists, and whose file is gone."""
-    seen = set(known)
-    causes = [
-        problem for problem in problems if problem.code in _ANY_LOSSES and problem not in seen
-    ]
-    if not causes:
-        return
-    is_gone = pc.invert(pc.is_in(old["image_hash"], new["image_hash"].combine_chunks()))
-    gone = old.filter(pc.and_(is_gone, pc.equal(old["source_name"], source)))
-    said = "\n".join(map(str, causes))
-    is_blind = any(problem.code == Code.UNREADABLE_PATH for problem in causes)
-    for name in gone["file_name"].to_pylist():
-        # A label file has only the stem. Messages quote names, and shorten long ones.
-        stem = posixpath.splitext(re.split(r"[/\\]", name)[-1])[0][-25:]
-        if is_blind or stem in said or repr(stem)[1:-1] in said:
-            raise SourceError(
-                f"{source} would lose {counted(len(gone), 'row')}, such as {shown(name)}, and the "
-                f"dataset may hold the only copy, so nothing was changed. The first cause is in "
-                f"{causes[0]}. Mend the source, or go on with --allow-loss."
             )
 
 
