@@ -30,7 +30,7 @@ from cocoshard.base.options import (
 )
 from cocoshard.base.values import Record
 from cocoshard.dataset.cached_copies import copy_name, filling, is_filled, usable_cache
-from cocoshard.dataset.manifest import Format
+from cocoshard.dataset.manifest import FORMATS
 from cocoshard.dataset.opening import open_dataset
 from cocoshard.dataset.state import dataset_info
 from cocoshard.dataset.stock import Request, Tables, info_of, load_built
@@ -40,11 +40,6 @@ from cocoshard.pipeline.updating import BuildSettings
 from cocoshard.storage.locations import copyable
 
 _logger = logging.getLogger("cocoshard")
-_FORMATS: dict[str, tuple[Format, ...]] = {
-    "arrow": ("arrow",),
-    "parquet": ("parquet",),
-    "both": ("parquet", "arrow"),
-}
 _HOOKS = ("_info", "_split_generators", "_generate_examples")
 # Like `storage_options` it may hold secrets, and so belongs to a builder and not to its config.
 _SOURCE_STORAGE = "source_storage_options"
@@ -226,7 +221,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
         call = inspect.signature(super().download_and_prepare).bind(*args, **kwargs)
         given, cache = call.arguments, self._builder_options.get("cache_dir")
         form = given.get("file_format") or "arrow"
-        require_choice("file_format", form, list(_FORMATS))
+        require_choice("file_format", form, list(FORMATS))
         self._built = None
         if (output := given.get("output_dir")) is not None:
             storage = copyable(given.get("storage_options") or self._storage)
@@ -255,7 +250,7 @@ class CocoBuilder(_Parent):  # type: ignore[misc,valid-type]
     def _build(self, output: PathLike, storage: StorageOptions, form: str, given: Record) -> None:
         size, generation = given.get("max_shard_size"), self._generation(form)
         settings = BuildSettings(
-            _FORMATS[form],
+            FORMATS[form],
             # A subclass need not expect threads unless it asks for them.
             worker_count(given.get("num_proc") or (1 if generation else None)),
             None if size is None else parse_size(size),

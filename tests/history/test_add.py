@@ -356,6 +356,7 @@ def break_json(source):
         (lambda s: [p.write_text("?") for p in s.glob("*.png")], {"name": "w9"}, "no rows"),
         (lambda s: (s / "IMG_0002.png").unlink(), {"name": "w9", "strict": True}, "--strict"),
         (None, {"name": "W1"}, "differs only in case"),
+        (None, {"name": "棚" * 40}, "up to 100 bytes"),
         (None, {"keep": -1}, "keep must be"),
         (None, {"to_split": ""}, "--to-split"),
         *(

@@ -23,8 +23,9 @@ from cocoshard.base.options import (
 from cocoshard.base.progress import silenced
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import shown
-from cocoshard.commands.build import FORMATS, BuildResult, parse_settings, result_of
+from cocoshard.commands.build import BuildResult, parse_settings, result_of
 from cocoshard.dataset import paths
+from cocoshard.dataset.manifest import FORMATS
 from cocoshard.dataset.sources import source_views
 from cocoshard.files.folder_names import IMAGE_ENDINGS
 from cocoshard.files.listing import Listing

@@ -23,17 +23,11 @@ from cocoshard.base.options import (
 from cocoshard.base.problem_log import AsTuple, count_by_code
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
-from cocoshard.dataset.manifest import Format
+from cocoshard.dataset.manifest import FORMATS
 from cocoshard.pipeline.building import run_build
 from cocoshard.pipeline.dask_runner import connected
 from cocoshard.pipeline.sources import open_source
 from cocoshard.pipeline.updating import BuildOutcome, BuildSettings
-
-FORMATS: dict[str, tuple[Format, ...]] = {
-    "parquet": ("parquet",),
-    "arrow": ("arrow",),
-    "both": ("parquet", "arrow"),
-}
 
 
 @dataclass(frozen=True)
@@ -159,7 +153,7 @@ def result_of(outcome: BuildOutcome) -> BuildResult:
         objects=sum(shard.objects for shard in shards),
         shards_written=outcome.shards_written,
         shards_reused=len(shards) - outcome.shards_written,
-        size=sum(file.size for shard in shards for file in shard.files.values()),
+        size=manifest.data_size(),
         problems=count_by_code(outcome.problems),
         problems_file=f"{url.rstrip('/')}/{manifest.attachments['problems'].path}",
         details=outcome.problems,  # type: ignore[arg-type]

@@ -9,12 +9,11 @@ from typing import Any
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
-from cocoshard.base.values import Record
 from cocoshard.dataset import paths
+from cocoshard.dataset.features import flat_features
 from cocoshard.dataset.opening import Dataset, open_dataset
 from cocoshard.dataset.sources import covered_rows
 from cocoshard.pipeline.source_names import UNNAMED
-from cocoshard.schema.widening import OBJECT_LISTS
 
 
 @dataclass(frozen=True)
@@ -81,21 +80,13 @@ def info(
             name: {split: own[name] for split, own in counts.items() if name in own}
             for name in manifest.class_names
         },
-        columns={name: _type_name(feature) for name, feature in _columns(manifest.features)},
+        columns={name: _type_name(f) for name, f in flat_features(manifest.features).items()},
         sources=tuple(_sources(opened)),
         versions=tuple(_versions(opened)),
-        size=sum(file.size for shard in manifest.shards for file in shard.files.values()),
+        size=manifest.data_size(),
         keep=manifest.keep,
         kept_size=sum(size for path, size in kept.items() if path.startswith(paths.KEPT)),
     )
-
-
-def _columns(features: Record) -> Iterator[tuple[str, Any]]:
-    for name, feature in features.items():
-        if name in OBJECT_LISTS:
-            yield from ((f"{name}.{member}", f) for member, f in feature["feature"].items())
-        else:
-            yield name, feature
 
 
 def _type_name(feature: Any) -> str:

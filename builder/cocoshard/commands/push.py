@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import listed
+from cocoshard.dataset import paths
 from cocoshard.dataset.opening import open_dataset
-from cocoshard.hub.push_plan import PushPlan, is_shard
+from cocoshard.hub.push_plan import PushPlan
 from cocoshard.hub.pushing import create_repo, find_repo, push_dataset, require_pushable
 from cocoshard.storage.hub_address import destination, token_in
 from cocoshard.storage.hub_repo import Repo
@@ -78,7 +79,7 @@ def push(
         hub = find_repo(remote) or create_repo(remote, public)
         pushed = push_dataset(built, hub, quiet)
     plan = pushed.plan
-    uploaded = sum(is_shard(file.path) for file in plan.additions)
+    uploaded = sum(paths.is_parquet_data(file.path) for file in plan.additions)
     return PushResult(
         repo=remote.address.repo_id,
         url=remote.page,
@@ -88,7 +89,7 @@ def push(
         rows=plan.manifest.rows(),
         shards_uploaded=uploaded,
         shards_reused=sum(map(len, plan.manifest.splits().values())) - uploaded,
-        shards_removed=sum(map(is_shard, plan.deletions)),
+        shards_removed=sum(map(paths.is_parquet_data, plan.deletions)),
         foreign_shards=tuple(plan.foreign_shards),
         notes=tuple(_notes(plan, remote.address.url)),
     )

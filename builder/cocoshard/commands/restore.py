@@ -76,7 +76,8 @@ def restore(
     latest = open_dataset(place, storage_options)
     with silenced(quiet):
         if find_address(place):
-            manifest, changes = restored_manifest(latest, earlier := latest.at(number))
+            earlier = latest.at(number)
+            manifest, changes = restored_manifest(latest, earlier)
             manifest = _push(latest, Dataset(earlier.store, manifest), quiet)
             restored = earlier.manifest.generation
         else:
@@ -103,7 +104,8 @@ def _in_store(latest: Dataset, number: int | None) -> tuple[Manifest, Changes, i
         # A restore that was stopped is run again to finish it, and must not undo itself.
         if now.restored and (number == now.restored or (number is None and is_unfinished)):
             return now, restored_manifest(latest, latest)[1], now.restored
-        manifest, changes = restored_manifest(latest, earlier := latest.at(number))
+        earlier = latest.at(number)
+        manifest, changes = restored_manifest(latest, earlier)
         return restore_in(transaction, earlier, manifest), changes, earlier.manifest.generation
 
 

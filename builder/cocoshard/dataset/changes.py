@@ -1,6 +1,6 @@
 """What changed between two commits, by their row indexes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,9 @@ import pyarrow as pa
 from cocoshard.base.packed import Indices
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
-from cocoshard.dataset.features import class_names_of
+from cocoshard.dataset.features import class_names_of, flat_features
 from cocoshard.dataset.row_hashes import Hashes, mixed, of_bytes
 from cocoshard.schema.arrays import indices
-from cocoshard.schema.widening import OBJECT_LISTS
 
 _CONTENT = ("annotations_hash", "cells_hash")
 # Rows are paired by each of these in turn, so that each copy of an image finds its own.
@@ -94,7 +93,7 @@ def compare(
         return pairs[np.flatnonzero(before != after)]
 
     both = (old_features or new_features, new_features)
-    classes, columns = list(map(class_names_of, both)), list(map(column_names, both))
+    classes, columns = list(map(class_names_of, both)), list(map(flat_features, both))
     return Changes(
         left[1],
         left[0],
@@ -107,14 +106,7 @@ def compare(
     )
 
 
-def column_names(features: Record) -> list[str]:
-    names = []
-    for name, feature in features.items():
-        names += [f"{name}.{m}" for m in feature["feature"]] if name in OBJECT_LISTS else [name]
-    return names
-
-
-def _only_in(names: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:
+def _only_in(names: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
     known = set(others)
     return tuple(name for name in names if name not in known)
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from cocoshard.base.values import Record
 from cocoshard.schema.arrays import FEATURE_KEY, IMAGE
+from cocoshard.schema.widening import OBJECT_LISTS
 
 IMAGE_COLUMNS = ("image", "panoptic_mask")
 # Those whose values are a file's bytes and path.
 FILE_FEATURES = ("Image", "Audio", "Video", "Pdf")
-_OBJECT_COLUMNS = ("objects", "segments")
 METADATA_KEY = b"huggingface"
 # Where `datasets` has another name for a type than Arrow has.
 _DTYPES = {"double": "float64", "float": "float32", "halffloat": "float16"}
@@ -28,7 +28,7 @@ def features_of(schema: pa.Schema, class_names: Sequence[str]) -> Record:
     for field in schema:
         if field.name in IMAGE_COLUMNS:
             features[field.name] = {"_type": "Image"}
-        elif field.name in _OBJECT_COLUMNS:
+        elif field.name in OBJECT_LISTS:
             # A sequence of a dict is a struct of lists, with the accessor that each version's
             # own examples use.
             items = {m.name: _carried(m) or feature_of(m.type.value_type) for m in field.type}
@@ -71,7 +71,7 @@ def schema_of(features: Record) -> pa.Schema:
     """The Arrow schema of features that `features_of` made, carrying them as its metadata."""
     fields = []
     for name, feature in features.items():
-        if name in _OBJECT_COLUMNS and type(feature) is dict and "feature" in feature:
+        if name in OBJECT_LISTS and type(feature) is dict and "feature" in feature:
             # The label map is the dataset's, and not the field's.
             members = (
                 feature_field(key, item) if key != "category" else pa.field(key, _arrow_type(item))
@@ -116,6 +116,17 @@ def _value_type(dtype: str) -> pa.DataType:
 
 def class_names_of(features: Record) -> list[str]:
     return list(features["objects"]["feature"]["category"]["names"])
+
+
+def flat_features(features: Record) -> Record:
+    """With each member of `objects` and `segments` as a column, such as `objects.bbox`."""
+    flat: Record = {}
+    for name, feature in features.items():
+        if name in OBJECT_LISTS:
+            flat |= {f"{name}.{member}": item for member, item in feature["feature"].items()}
+        else:
+            flat[name] = feature
+    return flat
 
 
 def features_yaml(features: Record) -> list[Record]:

@@ -18,6 +18,12 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 2
 Format = Literal["parquet", "arrow"]
+# By the word that a user gives.
+FORMATS: dict[str, tuple[Format, ...]] = {
+    "parquet": ("parquet",),
+    "arrow": ("arrow",),
+    "both": ("parquet", "arrow"),
+}
 
 
 class File(msgspec.Struct, frozen=True):
@@ -229,11 +235,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     def format_version(self) -> int:
         """The oldest that says it all, so that earlier releases open what they can."""
         origin = self.origin
-        return (
-            2
-            if self.sources or origin.curation or origin.subclass or origin.format != "coco"
-            else 1
-        )
+        needs_2 = self.sources or origin.curation or origin.subclass or origin.format != "coco"
+        return 2 if needs_2 else 1
 
     @property
     def content(self) -> str:
@@ -267,6 +270,10 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def rows(self) -> dict[str, int]:
         return {split: sum(s.rows for s in shards) for split, shards in self.splits().items()}
+
+    def data_size(self) -> int:
+        """Bytes in the shards, in every format."""
+        return sum(file.size for shard in self.shards for file in shard.files.values())
 
     def class_counts(self) -> dict[str, dict[str, int]]:
         return class_counts(self.shards, self.class_names)

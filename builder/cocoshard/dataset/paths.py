@@ -41,6 +41,11 @@ def marker_generation(path: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_parquet_data(path: str) -> bool:
+    """Whether a glob of `data/*.parquet` finds it."""
+    return path.rpartition("/")[0] == DATA and path.endswith(".parquet")
+
+
 def shard_kind(path: str) -> tuple[Format, str] | None:
     """The format and split of a shard's path."""
     folder, _, name = path.partition("/")

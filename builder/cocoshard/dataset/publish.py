@@ -75,10 +75,9 @@ def _reconcile(store: Store, manifest: Manifest) -> None:
     gone = map_ahead(lambda p: retire(store, p, p in kept, generation), retired, store.threads)
     mention_held(store, [path for path, is_gone in zip(retired, gone, strict=True) if not is_gone])
     _drop_old_versions(store, manifest, present)
-    for folder in (
-        sorted({"", *map(posixpath.dirname, filter(is_partial, present))}) if markers else ()
-    ):
-        clear_partial_files(store, folder)
+    if markers:
+        for folder in sorted({"", *map(posixpath.dirname, filter(is_partial, present))}):
+            clear_partial_files(store, folder)
     for_each(store.delete, sorted(set(markers)), store.threads)
     for folder in {posixpath.dirname(path) for path in retired}:
         store.prune(folder)

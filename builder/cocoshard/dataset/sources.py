@@ -44,9 +44,9 @@ class SourceView(Dataset):
 
 
 def source_views(dataset: Dataset) -> dict[str, SourceView]:
-    """None for a dataset that no source was added to."""
+    """Empty for a dataset that no source was added to."""
     manifest, views = dataset.manifest, {}
-    counts = owned_rows(dataset.row_index) if manifest.sources else Counter()
+    counts = _owned_rows(dataset.row_index) if manifest.sources else Counter()
     for source in manifest.sources:
         shards = tuple(
             replace(shard, rows=rows)
@@ -59,7 +59,7 @@ def source_views(dataset: Dataset) -> dict[str, SourceView]:
     return views
 
 
-def owned_rows(index: pa.Table) -> Counter[tuple[str, str, str]]:
+def _owned_rows(index: pa.Table) -> Counter[tuple[str, str, str]]:
     """By source, split and shard."""
     columns = (index[name].to_pylist() for name in (SOURCE_NAME, "split", "shard"))
     return Counter(zip(*columns, strict=True))
@@ -67,9 +67,11 @@ def owned_rows(index: pa.Table) -> Counter[tuple[str, str, str]]:
 
 def covered_rows(dataset: Dataset) -> Counter[str]:
     """By source, its images whose rows are a later source's."""
-    if not dataset.manifest.sources:
-        return Counter()
-    return Counter(dataset.row_index["covered"].combine_chunks().flatten().to_pylist())
+    return covered_in(dataset.row_index) if dataset.manifest.sources else Counter()
+
+
+def covered_in(index: pa.Table) -> Counter[str]:
+    return Counter(index["covered"].combine_chunks().flatten().to_pylist())
 
 
 def own_tables(tables: Mapping[str, Record], name: str) -> dict[str, Record]:

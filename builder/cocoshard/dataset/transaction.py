@@ -1,6 +1,5 @@
 """One change to a dataset, from reading its latest commit to publishing the next."""
 
-import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -59,8 +58,8 @@ class Transaction:
         Card.parse(card, store.locate(paths.CARD))
         known = {f.path for f in previous.files()}.union(previous.retired) if previous else set()
         for path in self.present:
-            is_shard = posixpath.dirname(path) == paths.DATA and path.endswith(".parquet")
-            if is_shard and path not in known and paths.marker_generation(path) is None:
+            is_known = path in known or paths.marker_generation(path) is not None
+            if paths.is_parquet_data(path) and not is_known:
                 raise foreign_file_error(store, path)
         wanted = [] if previous else [paths.INFOS]
         if "arrow" in formats:

@@ -49,9 +49,7 @@ def cache_folder() -> str:
 def download(url: str, note: Note) -> str:
     """The local path of what a URL holds, fetched again unless its headers show no change."""
     public = without_secrets(url)
-    name = (path_parts(urllib.parse.unquote(urllib.parse.urlsplit(public).path)) or ["download"])[
-        -1
-    ]
+    *_, name = path_parts(urllib.parse.unquote(urllib.parse.urlsplit(public).path)) or ["download"]
     key = digest(_SIGNATURE.sub("", split_login(url)[0]))
     with explained("download", public), _cache_entry(key, name) as path:
         if not os.path.exists(path):

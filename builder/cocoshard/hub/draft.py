@@ -8,7 +8,7 @@ from cocoshard.dataset import paths
 from cocoshard.dataset.commits import commit, conflict, read_latest
 from cocoshard.dataset.manifest import Manifest
 from cocoshard.dataset.opening import Dataset
-from cocoshard.hub.push_plan import is_shard, parquet_only
+from cocoshard.hub.push_plan import parquet_only
 from cocoshard.hub.pushing import create_repo, find_repo, push_dataset
 from cocoshard.storage.hub_address import destination, token_in
 from cocoshard.storage.hub_repo import HubSnapshot, Repo
@@ -28,7 +28,7 @@ class Draft(LocalStore):
             manifest = parquet_only(previous)
             commit(self, manifest)
             for file in manifest.files():
-                if (stat := hub.stat(file.path)) and is_shard(file.path):
+                if (stat := hub.stat(file.path)) and paths.is_parquet_data(file.path):
                     self._on_hub[file.path] = stat
                 elif stat:
                     self.write(file.path, hub.read(file.path))

@@ -5,7 +5,6 @@ list, then replaces the card and the manifest in one commit, then deletes. Meanw
 old and new shards, so markers make a glob fail there as they do in a folder.
 """
 
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -53,7 +52,7 @@ class PushPlan:
     foreign_shards: list[str]
 
 
-def receipt_path(number: int) -> str:
+def _receipt_path(number: int) -> str:
     """A receipt lists files that a commit added ahead of their manifest, and so makes them ours."""
     return f"{paths.PRIVATE}/pushing-{number:05d}.json"
 
@@ -99,12 +98,8 @@ def plan_push(dataset: Dataset, hub: HubSnapshot) -> PushPlan:
         deletions=[*old_commits, *retired, *receipts],
         markers=markers,
         next_receipt=max(receipts.values(), default=0) + 1,
-        foreign_shards=[p for p in others if is_shard(p)],
+        foreign_shards=[p for p in others if paths.is_parquet_data(p)],
     )
-
-
-def is_shard(path: str) -> bool:
-    return posixpath.dirname(path) == paths.DATA and path.endswith(".parquet")
 
 
 def _reusing(manifest: Manifest, previous: Manifest | None, in_place: set[File]) -> Manifest:
@@ -172,7 +167,7 @@ def steps_of(plan: PushPlan) -> list[Step]:
 def _parts(plan: PushPlan) -> Iterator[Mapping[str, Change]]:
     """In order, the changes that must not be divided between commits."""
     changing = [*(file.path for file in plan.additions), *plan.deletions]
-    kinds = {paths.shard_kind(path) for path in changing if is_shard(path)}
+    kinds = {paths.shard_kind(path) for path in changing if paths.is_parquet_data(path)}
     kinds |= {("parquet", split) for split in plan.manifest.splits() if kinds}
     kinds -= set(map(paths.shard_kind, plan.markers))
     markers = sorted(paths.marker_path(*kind, plan.manifest.generation) for kind in kinds if kind)
@@ -180,7 +175,7 @@ def _parts(plan: PushPlan) -> Iterator[Mapping[str, Change]]:
     size, receipts = MOST_IN_COMMIT * 9 // 10, []
     for number, start in enumerate(range(0, len(plan.additions), size), plan.next_receipt):
         files = plan.additions[start : start + size]
-        receipts.append(receipt_path(number))
+        receipts.append(_receipt_path(number))
         yield {**{file.path: file for file in files}, receipts[-1]: msgspec.json.encode(files)}
     yield plan.switch
     yield from ({path: None} for path in [*plan.deletions, *receipts, *plan.markers, *markers])
@@ -190,7 +185,7 @@ def require_room(hub: HubSnapshot, steps: list[Step]) -> None:
     in_data, in_repo = len(hub.entries(paths.DATA)), hub.head.file_count
     for step in steps:
         changes = {p: -1 if new is None else int(not hub.stat(p)) for p, new in step.items()}
-        growth = sum(change for path, change in changes.items() if is_shard(path))
+        growth = sum(change for path, change in changes.items() if paths.is_parquet_data(path))
         in_data, in_repo = in_data + growth, in_repo + sum(changes.values())
         if growth > 0 and (in_data > MOST_IN_FOLDER or in_repo >= MOST_IN_REPO):
             raise DatasetError(

@@ -115,7 +115,7 @@ class _Sender:
             progress("Uploading", sum(file.size for file in waiting), "B") as advance,
             client_output(bars=advance is not ignore, warnings=True),
         ):
-            self._uploaded.update(upload(self._store, waiting, self._repo, advance))
+            self._uploaded.update(_upload(self._store, waiting, self._repo, advance))
         with (
             progress("Committing", len(steps), "commit") as advance,
             client_output(bars=False, warnings=True),
@@ -146,7 +146,7 @@ def _summary(plan: PushPlan) -> str:
     return f"Push {counted(sum(plan.manifest.rows().values()), 'image')} with cocoshard"
 
 
-def upload(
+def _upload(
     store: Store, files: Sequence[File], repo: Repo, advance: Advance
 ) -> Iterator[tuple[File, CommitOperationAdd]]:
     for batch in _batches(files):

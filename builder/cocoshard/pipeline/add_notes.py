@@ -12,7 +12,7 @@ from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import Code, Problem
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset.manifest import AddedSource, Shard
-from cocoshard.dataset.sources import SourceView, covered_rows
+from cocoshard.dataset.sources import SourceView, covered_in, covered_rows
 from cocoshard.files.listing import Listing
 from cocoshard.formats.coco.reader import NotCocoError
 from cocoshard.join.dataset_source import DatasetListing
@@ -124,4 +124,4 @@ def _owned(index: pa.Table) -> Counter[str]:
 
 
 def _claims(index: pa.Table) -> Counter[str]:
-    return _owned(index) + Counter(index["covered"].combine_chunks().flatten().to_pylist())
+    return _owned(index) + covered_in(index)

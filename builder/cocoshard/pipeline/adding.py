@@ -61,10 +61,8 @@ class Addition:
         self._listings: dict[str, Listing] = {}
         # Every class that an option may name.
         self._known = dict.fromkeys([*self._class_names, *renamed_before(update.old)])
-        if (
-            update.old
-            and converted(update.old.manifest.splitting, SplitOptions) != update.splitting
-        ):
+        previous = update.old and update.old.manifest
+        if previous and converted(previous.splitting, SplitOptions) != update.splitting:
             update.notes.append(
                 "The split options are for new images. To divide the old ones, give them to "
                 "`cocoshard build` with the dataset as both source and output."
@@ -154,12 +152,8 @@ class Addition:
 
     def _arrive(self, name: str, source: Source) -> Arrival:
         """A source keeps its rank among the others if it had one."""
-        column, listing, note = (
-            self._update.splitting.column,
-            self._listings[name],
-            self._note(name),
-        )
-        all_files = source.rows.image_files
+        listing, note = self._listings[name], self._note(name)
+        column, all_files = self._update.splitting.column, source.rows.image_files
         with self._refusing(name):
             source, curators = curated(source, self._known, may_lack_objects=len(self._given) > 1)
         by_column = column is not None and has_column(source, column)
@@ -221,11 +215,9 @@ class Addition:
         text_columns: tuple[str, ...],
     ) -> BuildOutcome:
         update, held, sources = self._update, self._held, tuple(self._sources.values())
-        schemas, ids = (
-            self._schemas(text_columns),
-            IdCounter(update.old, next(iter(arrivals), None)),
-        )
-        ids.name_images(placer.new_places, schemas.merged.field("image_id").type == pa.string())
+        schemas = self._schemas(text_columns)
+        ids = IdCounter(update.old, next(iter(arrivals), None))
+        ids.name_images(placer.new_places, schemas.has_text_ids)
         features = features_of(schemas.merged, self._class_names)
         indexing = Indexing.of(self._class_names, {s.name: s.origin for s in sources})
         planned = MergePlanner(

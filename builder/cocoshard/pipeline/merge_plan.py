@@ -57,7 +57,6 @@ class MergePlanner:
         self._arrivals = {arrival.name: arrival for arrival in arrivals}
         self._schemas, self._features, self._indexing, self._ids = schemas, features, indexing, ids
         self._stored = StoredRows.of(update.old) if update.old else None
-        self._has_text_ids = schemas.merged.field("image_id").type == pa.string()
 
     def plan(self, tables: Mapping[str, Record]) -> list[ShardPlan | Shard]:
         """The dataset's shards in order: a plan for each that changes."""
@@ -80,10 +79,8 @@ class MergePlanner:
         staying = {p.old: p for p in places if p.old is not None and not p.has_moved}
         moved, start = indices(p.old for p in places if p.old is not None and p.has_moved), 0
         for shard in self._old_shards:
-            old, start = (
-                np.setdiff1d(np.arange(start, start + shard.rows), moved),
-                start + shard.rows,
-            )
+            old = np.setdiff1d(np.arange(start, start + shard.rows), moved)
+            start += shard.rows
             found = enumerate(map(staying.get, old.tolist()))
             yield _Draft(shard.split, shard.label, shard, old, {n: p for n, p in found if p})
 
@@ -155,7 +152,7 @@ class MergePlanner:
         for place, (owner, others) in enumerate(zip(owners, covered, strict=True)):
             if owner in replaced or not replaced.isdisjoint(others or ()):
                 touched.add(place)
-        image_ids = ids if self._has_text_ids else list(map(int, ids))
+        image_ids = ids if self._schemas.has_text_ids else list(map(int, ids))
         image_ids += [place.image_id for place in draft.places.values() if place.old is None]
         return MergedRows(
             self._schemas,

@@ -55,15 +55,17 @@ class Schemas:
     # The name of the one source of old rows that `build` wrote, and that do not name it.
     built_source: str | None
 
+    @property
+    def has_text_ids(self) -> bool:
+        return bool(self.merged.field("image_id").type == pa.string())
+
     def notes(self) -> Iterator[str]:
         """Of the columns that become text now, and of labels that lose their names."""
-        if unnamed := [
-            c for c in _unnamed(self.merged, self.own) if c not in _unnamed(self.merged, self.old)
-        ]:
+        known = _unnamed(self.merged, self.old)
+        if unnamed := [c for c in _unnamed(self.merged, self.own) if c not in known]:
             yield (
-                f"The sources do not agree on the feature of {listed(map(shown, unnamed))}, "
-                "so only "
-                "the values are kept. A label's number may mean another name in each source."
+                f"The sources do not agree on the feature of {listed(map(shown, unnamed))}, so "
+                "only the values are kept. A label's number may mean another name in each source."
             )
         texts = (f.name for f in self.merged if f.type == pa.string() and f.name != "image_id")
         for column in texts:
@@ -74,9 +76,8 @@ class Schemas:
             if len(now) > 1 >= len(before):
                 kinds = " and ".join(f"{kind} in {name}" for kind, name in reversed(now.items()))
                 yield (
-                    f"The column {shown(column)} is text, since it is {kinds}. An export "
-                    "gives each "
-                    "its own values."
+                    f"The column {shown(column)} is text, since it is {kinds}. An export gives "
+                    "each its own values."
                 )
 
 

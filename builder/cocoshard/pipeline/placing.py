@@ -67,10 +67,8 @@ class Placer:
         stored_sizes = self._index["stored_size"].drop_null().to_pylist()
         hashes = content_hashes(files, IndexedRows.of(self._index), stored_sizes)
         self._find_old(hashes)
-        bounds = pairwise(
-            np.cumsum([0, *map(len, rows), *(len(a.dropped) for a in arrivals)]).tolist()
-        )
-        parts = [hashes[start:end] for start, end in bounds]
+        bounds = np.cumsum([0, *map(len, rows), *(len(a.dropped) for a in arrivals)]).tolist()
+        parts = [hashes[start:end] for start, end in pairwise(bounds)]
         for arrival, own in zip(arrivals, parts, strict=False):
             self._place(arrival, own, report(arrival.name))
         for arrival, dropped in zip(arrivals, parts[len(arrivals) :], strict=True):
@@ -78,9 +76,8 @@ class Placer:
 
     def _mention_dropped(self, name: str, hashes: Sequence[bytes | None], read: set[str]) -> None:
         places = (p for content in set(filter(None, hashes)) for p in self._by_content[content])
-        if stay := [
-            p for p in places if name not in p.rows and (p.rows or set(p.old_sources) - read)
-        ]:
+        stay = [p for p in places if name not in p.rows and (p.rows or set(p.old_sources) - read)]
+        if stay:
             self._note(
                 f"{name}: Of the images that the options removed, {len(stay):,} stay with another "
                 f"source's annotations, such as {shown(min(p.file_name for p in stay))}. Curate "
@@ -149,9 +146,10 @@ class Placer:
 
     def _move(self, arrival: Arrival, found: Mapping[int, Place], own: Sequence[str]) -> None:
         """An image that only this source has goes where the source has now put it."""
-        source = arrival.prepared.source
-        for row, place in found.items() if arrival.names_splits and not arrival.to_split else ():
-            named = source.rows.source_splits[row]
+        if arrival.to_split or not arrival.names_splits:
+            return
+        for row, place in found.items():
+            named = arrival.prepared.source.rows.source_splits[row]
             # Otherwise it may be where the dataset's ratios or --to-split once put it.
             is_news = named != place.source_split or own[row] != named
             is_sole = list(place.old_sources) == [arrival.name] and not place.rows
@@ -187,8 +185,7 @@ class Placer:
         if arrival.names_splits and not arrival.to_split and set(own) == {"train"}:
             self._note(
                 f"{arrival.name} names its split, so its new images are all in train. The "
-                "dataset's "
-                "ratios divide only images whose split nothing names."
+                "dataset's ratios divide only images whose split nothing names."
             )
         return divide_new_rows(source, splits, hashes, options, self._sizes, self.groups, report)
 

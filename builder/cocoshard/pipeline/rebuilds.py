@@ -1,4 +1,4 @@
-"""What a build must say, or refuse, because of the dataset that it replaces."""
+"""What a run must say, or refuse, because of the dataset that it replaces."""
 
 from collections import Counter
 from contextlib import suppress
@@ -51,11 +51,13 @@ def mention_forgotten_options(
     renames = {text for step in options.curation for name, text in step.flags() if name == "rename"}
     before = ((name, text) for name, text in origin.flags() if text not in renames)
     if forgotten := [text for name, text in before if name not in now or name == "rename"]:
-        earlier = "The last build had" if run == "build" else "Its rows were made with"
+        if run == "build":
+            fact = f"The last build had {listed(forgotten)}, and this one does not."
+        else:
+            fact = f"Its rows were made with {listed(forgotten)}, and this add is not."
         note(
-            f"{earlier} {listed(forgotten)}, and this "
-            f"{'one does not' if run == 'build' else 'add is not'}. "
-            f"Source options are not remembered: if that was not meant, {run} again with them."
+            f"{fact} Source options are not remembered: if that was not meant, {run} again with "
+            "them."
         )
 
 

@@ -21,9 +21,10 @@ def restored_manifest(latest: Dataset, earlier: Dataset) -> tuple[Manifest, Chan
     # An id that the undone versions gave out is not given again.
     next_ids = NextIds.after([then.next_ids, now.next_ids])
     summary = f"restore {then.generation}: {changes.summary()}"
-    return msgspec.structs.replace(
+    manifest = msgspec.structs.replace(
         then, keep=now.keep, next_ids=next_ids, summary=summary, restored=then.generation
-    ), changes
+    )
+    return manifest, changes
 
 
 def restore_in(transaction: Transaction, earlier: Dataset, manifest: Manifest) -> Manifest:

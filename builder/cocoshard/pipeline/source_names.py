@@ -22,7 +22,7 @@ _USUAL_FILE = re.compile(
 _UNUSABLE = re.compile(
     r"""[/\\:*?"<>|]|^[.\s]|[.\s]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)""", re.IGNORECASE
 )
-_LONGEST = 100
+_MOST_BYTES = 100
 # For the source of a dataset that was built before sources had names.
 UNNAMED = "original"
 
@@ -32,7 +32,9 @@ def default_name(location: PathLike) -> str:
     if "://" in text:
         url = urlsplit(text)
         is_web = url.scheme in ("http", "https")
-        text = f"{url.hostname}/{unquote(url.path) if is_web else text.split('://')[1].partition('/')[2]}"
+        # In a bucket's key, `?`, `#` and `%` mean nothing.
+        path = unquote(url.path) if is_web else text.split("://")[1].partition("/")[2]
+        text = f"{url.hostname}/{path}"
     else:
         text = os.path.abspath(os.path.expanduser(text))
     *folders, name = path_parts(as_unicode(text)) or [""]
@@ -45,15 +47,16 @@ def default_name(location: PathLike) -> str:
 
 
 def is_usable(name: str) -> bool:
-    return name.isprintable() and 0 < len(name.encode()) <= _LONGEST and not _UNUSABLE.search(name)
+    fits = name.isprintable() and 0 < len(name.encode()) <= _MOST_BYTES
+    return fits and not _UNUSABLE.search(name)
 
 
 def require_usable(name: str, others: Iterable[str]) -> None:
     if not is_usable(name):
         raise UsageError(
             f"{shown(name)} cannot be a source's name, which is also its folder in an export. Give "
-            f"one with --name: up to {_LONGEST} characters, with no dot or space at an end and "
-            'none of / \\ : * ? " < > |.'
+            f"one with --name: up to {_MOST_BYTES} bytes of UTF-8, with no dot or space at an end "
+            'and none of / \\ : * ? " < > |.'
         )
     for other in others:
         if other != name and other.casefold() == name.casefold():

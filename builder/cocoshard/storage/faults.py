@@ -105,13 +105,12 @@ class Backoff:
             return False
         if not (patient and self.has_answered and _is_outage(error)):
             is_silent = not self.has_answered and _names(error) & _TIMEOUT
-            return not is_silent and attempt < min(
-                _QUICK_ATTEMPTS, self.max_attempts or attempt + 1
-            )
-        if attempt < self.max_attempts if self.max_attempts else time.monotonic() < deadline:
-            return True
-        self.has_given_up = True
-        return False
+            most = min(_QUICK_ATTEMPTS, self.max_attempts or _QUICK_ATTEMPTS)
+            return not is_silent and attempt < most
+        goes_on = attempt < self.max_attempts if self.max_attempts else time.monotonic() < deadline
+        if not goes_on:
+            self.has_given_up = True
+        return goes_on
 
 
 def retrying(operation: Callable[[], T]) -> T:
@@ -132,9 +131,8 @@ def explained(action: str, name: str, secrets: Iterable[str] = ()) -> Iterator[N
         is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         is_missing = (is_missing or status_of(error) == 404) and code_of(error) not in _CAUSES
         message = f"Cannot {action} {name}: {_cause(error, detail_of(error, secrets))}"
-        raise (MissingFileError if is_missing else StorageError)(
-            without_secrets(message)
-        ) from error
+        kind = MissingFileError if is_missing else StorageError
+        raise kind(without_secrets(message)) from error
 
 
 def detail_of(error: BaseException, secrets: Iterable[str] = ()) -> str:

@@ -99,9 +99,8 @@ class HubFault:
         return f"the Hub refused ({detail}). Run the command again once that is mended."
 
     def _detail(self) -> str:
-        said = self._headers.get("X-Error-Message") or next(
-            filter(None, (getattr(c, "server_message", 0) for c in self._causes)), 0
-        )
+        messages = (getattr(cause, "server_message", None) for cause in self._causes)
+        said = self._headers.get("X-Error-Message") or next(filter(None, messages), None)
         # Not the client's text where there is a reply: it quotes signed upload URLs.
         text = said or (f"HTTP {self.status}" if self.status else str(self._causes[-1]))
         return " ".join(str(text).split()).rstrip(".")[:300] or type(self._causes[-1]).__name__

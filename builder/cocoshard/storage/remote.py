@@ -196,8 +196,8 @@ class ReadOnly:
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UsageError(
-            f"{self.url} is on the Hub, where only `cocoshard push` and `cocoshard build` write. "
-            "Write to a folder or a bucket instead."
+            f"{self.url} is on the Hub, where only `cocoshard push`, `build`, `add` and `restore` "
+            "write. Write to a folder or a bucket instead."
         )
 
     write = create = workspace = put = move = copy = delete = delete_folder = _refuse

@@ -157,9 +157,8 @@ class S3Store(BucketStore):
 
         def send_part(start: int) -> dict[str, Any]:
             number = {"PartNumber": start // step + 1}
-            return {
-                "ETag": send(start, min(start + step, size), **upload, **number)["ETag"]
-            } | number
+            reply = send(start, min(start + step, size), **upload, **number)
+            return {"ETag": reply["ETag"], **number}
 
         try:
             parts = {"Parts": list(map_ahead(send_part, range(0, size, step), _PARTS_AT_ONCE))}

@@ -39,9 +39,8 @@ class Fetcher:
         request = {"Bucket": bucket, "Key": key, **self._settings}
         if self._tries_left > 0:
             with suppress(aiohttp.ClientError, asyncio.TimeoutError):
-                if found := await self._get(
-                    await client.generate_presigned_url("get_object", request)
-                ):
+                url = await client.generate_presigned_url("get_object", request)
+                if found := await self._get(url):
                     self._tries_left = float("inf")
                     return found
             self._tries_left -= 1
