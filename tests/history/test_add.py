@@ -356,6 +356,7 @@ def break_json(source):
         (lambda s: [p.write_text("?") for p in s.glob("*.png")], {"name": "w9"}, "no rows"),
         (lambda s: (s / "IMG_0002.png").unlink(), {"name": "w9", "strict": True}, "--strict"),
         (None, {"name": "W1"}, "differs only in case"),
+        (None, {"name": "棚" * 40}, "up to 100 bytes"),
         (None, {"keep": -1}, "keep must be"),
         (None, {"to_split": ""}, "--to-split"),
         *(
@@ -419,6 +420,42 @@ def test_a_yolo_or_voc_source_that_lost_a_file_replaces_nothing(tmp_path, out, l
     with pytest.raises(CocoshardError, match="would lose 1 row"):
         cocoshard.add(out, source)
     assert cocoshard.add(out, source, allow_loss=True).changes["removed"] == 1
+
+
+def test_a_label_file_of_another_name_shows_that_its_image_is_lost(tmp_path, out):
+    files = {"images/north.png": png(1), "images/south.png": png(2)}
+    for number, name in enumerate(("north.png", "south.png")):
+        files[f"labels/{number}.xml"] = f"<annotation><filename>{name}</filename></annotation>"
+    source = write_files(tmp_path / "w1", files)
+    cocoshard.add(out, source)
+    (source / "images/south.png").unlink()
+    with pytest.raises(CocoshardError, match="lose 1 row, such as 'south.png'.*labels/1.xml"):
+        cocoshard.add(out, source)
+
+
+@pytest.mark.parametrize(
+    ("name", "missing", "is_lost"),
+    [
+        ("1.png", "10.png", False),
+        ("image.png", "b.png", False),
+        ("a.png", "more/a.png", True),
+        ("it's\u200b.png", "it's\u200b.png", True),
+        ("long " * 30 + ".png", "long " * 30 + ".png", True),
+    ],
+    ids=["part of a name", "word of the message", "moved", "escaped", "shortened"],
+)
+def test_only_an_image_that_is_still_listed_counts_as_lost(tmp_path, out, name, missing, is_lost):
+    def export(second, files):
+        data = coco([image(1, "kept.png"), image(2, second)])
+        return write_files(tmp_path / "w1", {"coco.json": data, "kept.png": png(1), **files})
+
+    cocoshard.add(out, export(name, {name: png(2)}))
+    (tmp_path / "w1" / name).unlink()
+    if is_lost:
+        with pytest.raises(CocoshardError, match="would lose 1 row"):
+            cocoshard.add(out, export(missing, {}))
+    else:
+        assert cocoshard.add(out, export(missing, {})).changes["removed"] == 1
 
 
 def test_one_class_with_two_lists_of_keypoints_is_a_problem(week, out, tmp_path):

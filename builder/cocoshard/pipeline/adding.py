@@ -33,12 +33,13 @@ from cocoshard.pipeline.held import Held
 from cocoshard.pipeline.merge_plan import MergePlanner
 from cocoshard.pipeline.merging import Schemas
 from cocoshard.pipeline.new_ids import IdCounter
+from cocoshard.pipeline.only_copies import require_only_copies_stay
 from cocoshard.pipeline.origin import origin_of
 from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
 from cocoshard.pipeline.placing import Arrival, Placer
 from cocoshard.pipeline.planning import gather_shards
 from cocoshard.pipeline.prepare import arrange, curated, renamed_before
-from cocoshard.pipeline.rebuilds import mention_forgotten_options, require_only_copies_stay
+from cocoshard.pipeline.rebuilds import mention_forgotten_options
 from cocoshard.pipeline.shard_task import ShardPlan, ShardResult
 from cocoshard.pipeline.source_names import require_usable
 from cocoshard.pipeline.sources import read_any
@@ -60,10 +61,8 @@ class Addition:
         self._listings: dict[str, Listing] = {}
         # Every class that an option may name.
         self._known = dict.fromkeys([*self._class_names, *renamed_before(update.old)])
-        if (
-            update.old
-            and converted(update.old.manifest.splitting, SplitOptions) != update.splitting
-        ):
+        previous = update.old and update.old.manifest
+        if previous and converted(previous.splitting, SplitOptions) != update.splitting:
             update.notes.append(
                 "The split options are for new images. To divide the old ones, give them to "
                 "`cocoshard build` with the dataset as both source and output."
@@ -153,12 +152,8 @@ class Addition:
 
     def _arrive(self, name: str, source: Source) -> Arrival:
         """A source keeps its rank among the others if it had one."""
-        column, listing, note = (
-            self._update.splitting.column,
-            self._listings[name],
-            self._note(name),
-        )
-        all_files = source.rows.image_files
+        listing, note = self._listings[name], self._note(name)
+        column, all_files = self._update.splitting.column, source.rows.image_files
         with self._refusing(name):
             source, curators = curated(source, self._known, may_lack_objects=len(self._given) > 1)
         by_column = column is not None and has_column(source, column)
@@ -220,11 +215,9 @@ class Addition:
         text_columns: tuple[str, ...],
     ) -> BuildOutcome:
         update, held, sources = self._update, self._held, tuple(self._sources.values())
-        schemas, ids = (
-            self._schemas(text_columns),
-            IdCounter(update.old, next(iter(arrivals), None)),
-        )
-        ids.name_images(placer.new_places, schemas.merged.field("image_id").type == pa.string())
+        schemas = self._schemas(text_columns)
+        ids = IdCounter(update.old, next(iter(arrivals), None))
+        ids.name_images(placer.new_places, schemas.has_text_ids)
         features = features_of(schemas.merged, self._class_names)
         indexing = Indexing.of(self._class_names, {s.name: s.origin for s in sources})
         planned = MergePlanner(
@@ -292,9 +285,10 @@ class Addition:
         if unreadable >= len(source.rows) and not source.dataset:
             with self._refusing(name):
                 raise no_rows_error(source.location, problems)
-        if name in self._held.sources and not self._update.settings.allow_loss:
+        old = self._update.old
+        if old and name in self._held.sources and not self._update.settings.allow_loss:
             known = [problem for problem, _ in self._held.problems if problem.source == name]
-            require_only_copies_stay(name, self._held.index, index, problems, known)
+            require_only_copies_stay(name, old, self._held.index, index, problems, known)
 
     def _sheet(self, plans: Sequence[ShardPlan], results: Sequence[ShardResult]) -> bytes | None:
         for plan, result in zip(plans, results, strict=True):
