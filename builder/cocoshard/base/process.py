@@ -29,8 +29,8 @@ def keep_freed_memory() -> None:
     """Each batch would give its memory back to the system, and the next fault it in again."""
     with suppress(AttributeError, OSError, TypeError):  # Only glibc has these settings.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 40 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 24 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 56 << 20)
         # One heap for Arrow and all threads, so that what one frees is there for the others.
         mallopt(_M_ARENA_MAX, 1)
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")

@@ -46,6 +46,7 @@ SCHEMA = pa.schema(
     }
 )
 NAMING = "split source_split image_id file_name path source_name source_image_id".split()
+_GROUP_ROWS = 1 << 17
 # By source and path.
 FileKeys: TypeAlias = dict[tuple[str | None, str], int]
 
@@ -160,13 +161,11 @@ def _original(extra: RowExtra, stored: memoryview) -> tuple[int, bytes] | None:
 def encode_index(index: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     repeating = ["split", "shard", "source_split", "source_name"]
-    pq.write_table(
-        index.combine_chunks(),
-        sink,
-        compression="zstd",
-        use_dictionary=repeating,
-        write_statistics=False,
-    )
+    options = {"compression": "zstd", "use_dictionary": repeating, "write_statistics": False}
+    with pq.ParquetWriter(sink, index.schema, **options) as writer:
+        for start in range(0, len(index), _GROUP_ROWS):
+            # Combined, so that the bytes do not depend on how the index was put together.
+            writer.write_table(index.slice(start, _GROUP_ROWS).combine_chunks())
     return bytes(sink.getvalue())
 
 

@@ -28,23 +28,29 @@ class BatchWriter(Protocol):
 
 class _ParquetWriter:
     def __init__(self, sink: pa.NativeFile, schema: pa.Schema) -> None:
+        self._sink, self._schema = sink, schema
+        self._writer: pq.ParquetWriter | None = None
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
+
+    def _open(self, first: pa.Table) -> pq.ParquetWriter:
+        schema = self._schema
         leaves = {path: kind for field in schema for path, kind in _leaves(field.name, field.type)}
         # Image files are compressed already, and never repeat.
         packed = [path for path, kind in leaves.items() if not _is_bytes(kind)]
-        self._schema = schema
-        self._writer = pq.ParquetWriter(
-            sink,
+        image_bytes = first["image"].nbytes if "image" in schema.names else 0
+        return pq.ParquetWriter(
+            self._sink,
             schema,
             compression={path: "zstd" if path in packed else "none" for path in leaves},
             use_dictionary=[path for path in packed if path not in _DISTINCT],
             write_statistics=[path for path in packed if path in schema.names],
             write_page_index=True,
             write_batch_size=16384,
-            # Pages end where their values say, so Xet uploads less of an edited shard.
-            use_content_defined_chunking=True,
+            # Pages end where their values say, so Xet uploads less of an edited shard. It knows
+            # image files again without that.
+            use_content_defined_chunking=image_bytes < 0.9 * first.nbytes,
         )
-        self._pending: list[pa.RecordBatch] = []
-        self._pending_bytes = 0
 
     def write_batch(self, batch: pa.RecordBatch) -> None:
         self._pending.append(batch)
@@ -54,16 +60,19 @@ class _ParquetWriter:
 
     def _flush(self) -> None:
         is_huge = self._pending_bytes >= HUGE_BYTES
-        pending, self._pending, self._pending_bytes = self._pending, [], 0
-        if pending:
+        table = pa.Table.from_batches(self._pending, self._schema)
+        self._pending, self._pending_bytes = [], 0
+        self._writer = self._writer or self._open(table)
+        if table.num_rows:
             with copying_huge() if is_huge else nullcontext():
-                self._writer.write_table(pa.Table.from_batches(pending, self._schema))
+                self._writer.write_table(table)
 
     def close(self) -> None:
         try:
             self._flush()
         finally:
-            self._writer.close()
+            if self._writer:
+                self._writer.close()
 
 
 @contextmanager

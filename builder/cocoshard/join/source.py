@@ -28,7 +28,7 @@ from cocoshard.formats.rows.ready import RowListing
 from cocoshard.join.file_checks import are_distinct, check_annotation_ids, judge_geometry
 from cocoshard.join.image_files import Images, find_images
 from cocoshard.join.rows import FileRows, Rows, picked
-from cocoshard.join.table_columns import TableColumns, join_metadata
+from cocoshard.join.table_columns import TableColumns, join_metadata, start_reading_tables
 from cocoshard.join.unreadable_paths import report_unreadable
 from cocoshard.schema.arrays import indices
 from cocoshard.schema.columns import ROW_COLUMNS, Kind, RowSchema, SourceFile
@@ -74,6 +74,7 @@ def read_source(listing: Listing) -> Source:
     problems = Problems()
     notes: list[str] = []
     report, note = problems.append, notes.append
+    start_reading_tables(listing)
     annotation_files, schema = read_annotations(listing, note, report)
     report_unreadable(listing, annotation_files, report, note)
     images = find_images(listing, annotation_files, report, note)

@@ -3,16 +3,19 @@
 import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
+from cocoshard.base.options import SourceOptions
 from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Note, Report
 from cocoshard.base.spilling import end_step, spilled_column
 from cocoshard.base.text import listed, shown
+from cocoshard.base.workers import current_pool
 from cocoshard.files.entries import Entry
 from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
@@ -29,6 +32,7 @@ from cocoshard.schema.inferred_types import InferredType
 TABLE_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 # A key column of one of these names would only repeat the row's own.
 _OWN_KEYS = ("file_name", "image_id")
+_WORTH_A_THREAD = 1 << 20
 
 
 @dataclass
@@ -52,6 +56,24 @@ class TableColumns:
 
     def schema(self) -> tuple[pa.Field, ...]:
         return tuple(self.fields.get(n) or pa.field(n, c.type) for n, c in self.columns.items())
+
+
+def start_reading_tables(listing: Listing) -> None:
+    """Beside the survey of the annotations, which has the other cores to make up for it."""
+    files = listing.tree.files
+    for path in [listing.metadata] if listing.metadata else _named_as_tables(listing):
+        if path in files and files[path].size >= _WORTH_A_THREAD:
+            current_pool().begin(files[path], partial(_read, files[path], listing.options))
+
+
+def _read(entry: Entry, options: SourceOptions) -> tuple[Table, list[str]]:
+    notes: list[str] = []
+    return read_table(entry, options.metadata_key, options.metadata_encoding, notes.append), notes
+
+
+def _named_as_tables(listing: Listing) -> list[str]:
+    paths = listing.tree.files.ending(*TABLE_NAMES)
+    return [path for path in paths if posixpath.basename(path).lower() in TABLE_NAMES]
 
 
 def join_metadata(
@@ -105,7 +127,7 @@ def _join_tables(
     for path, splits in list(found.items()):
         entry = listing.tree.files[path]
         try:
-            table = read_table(entry, options.metadata_key, options.metadata_encoding, note)
+            table, notes = current_pool().result(entry, partial(_read, entry, options))
         except NoKeyColumnError as error:
             is_wanted = options.metadata or options.metadata_key or options.only_listed
             if is_wanted or not _is_workbook(path):
@@ -114,6 +136,8 @@ def _join_tables(
             note(f"Not joined: {error}")
             del found[path]
             continue
+        for text in notes:
+            note(text)
         items = np.flatnonzero(np.fromiter(map(splits.__contains__, images.splits), np.bool_))
         chosen = match_rows(table, images, items, report, note)
         # Rows that join nothing, such as one of units, do not decide a column's type.
@@ -156,9 +180,7 @@ def _find_tables(
             )
         return {listing.metadata: {file.split for file in files}}
     tables: dict[str, set[str]] = {}
-    named = listing.tree.files.ending(*TABLE_NAMES)
-    found = (path for path in named if posixpath.basename(path).lower() in TABLE_NAMES)
-    for path in sorted(found, key=lambda path: (_is_workbook(path), path)):
+    for path in sorted(_named_as_tables(listing), key=lambda path: (_is_workbook(path), path)):
         folder = as_prefix(posixpath.dirname(path))
         homes = [(file, images.folders.get(file.path)) for file in files]
         splits = {

@@ -28,10 +28,11 @@ from cocoshard.schema.images import RowImage, image_reader, to_row
 from cocoshard.schema.matching import Part
 from cocoshard.schema.polygons import Polygons
 
-# Small enough to stay in the processor's cache. Decoded JSON is several times its text.
-_BATCH_BYTES = 5 << 20
-_JSON_GROWTH = 3
-_ROW_OVERHEAD = 2000
+# Each batch has a fixed cost. Beside that, its decoded JSON should stay in the processor's cache,
+# so that counts for more than its images do.
+_BATCH_BYTES = 10 << 20
+_JSON_WEIGHT = 4
+_ROW_WEIGHT = 3500
 
 
 def to_batches(
@@ -83,9 +84,7 @@ def _converted(
     rows: Rows, conversion: Conversion, report: Report, advance: Advance, with_images: bool = True
 ) -> Iterator[tuple[Indices, pa.RecordBatch]]:
     contents = rows.read_files() if with_images else None
-    weights = (
-        with_images * rows.image_bytes() + _JSON_GROWTH * rows.annotation_bytes + _ROW_OVERHEAD
-    )
+    weights = with_images * rows.image_bytes() + _JSON_WEIGHT * rows.annotation_bytes + _ROW_WEIGHT
     cuts = np.flatnonzero(np.diff(np.cumsum(weights) // _BATCH_BYTES)) + 1
     for positions in np.split(np.arange(len(rows)), cuts):
         with gc_paused():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, compress, count, repeat
-from operator import contains, is_, not_
+from operator import contains, not_
 from typing import Annotated, Any
 
 import msgspec
@@ -168,7 +168,8 @@ def _unusual(
     records = found.records
     tests: list[Iterable[Any]] = [map(contains, records, repeat(NOTES))]
     for name in ("id", "bbox", "area", "iscrowd"):
-        tests.append(map(is_, columns[name], repeat(None)))
+        if None in columns[name]:
+            tests.append([value is None for value in columns[name]])
     if schema.masks != "none":
         found_masks = columns.get("segmentation") or _values(records, "segmentation")
         tests.append(map(not_, map(isinstance, found_masks, repeat((int, list)))))
