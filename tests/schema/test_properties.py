@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import cocoshard
-from cocoshard.schema import objects
+from cocoshard.schema.columns import SourceFile
 from cocoshard.schema.fields import RecordReader, parse_record
 from cocoshard.schema.polygons import Polygons
 from support.readers import raw_rows
@@ -125,8 +125,24 @@ def test_stock_datasets_loads_the_result(tmp_path_factory, files):
         assert dataset.features == datasets.Features.from_dict(built.features)
 
 
-@settings(max_examples=60)
-@given(files=sources())
+@st.composite
+def tidy_sources(draw):
+    """As most exports are: one file, whose objects have all of COCO's keys."""
+    masks = draw(st.sampled_from([None, st.just([]), mostly(SHAPED["segmentation"])]))
+    keys = (
+        BOXED
+        | {"image_id": st.integers(1, 2)}
+        | ({"segmentation": masks} if masks is not None else {})
+    )
+    keys["bbox"] = st.lists(small | st.floats(-5, 50).map(round), min_size=4, max_size=4)
+    attributes = st.fixed_dictionaries({}, optional={"seen": st.booleans(), "tags": st.just(["a"])})
+    record = st.fixed_dictionaries(keys, optional={"score": small, "attributes": attributes})
+    data = coco([image(1), image(2)], draw(st.lists(record, min_size=1, max_size=6)))
+    return {"coco.json": data, "1.jpg": picture(1), "2.jpg": picture(2)}
+
+
+@settings(max_examples=100)
+@given(files=sources() | tidy_sources())
 def test_the_fast_path_equals_the_general_one(tmp_path_factory, files):
     fast = build_drawn(tmp_path_factory, files)
     with pytest.MonkeyPatch.context() as patch:
@@ -135,7 +151,7 @@ def test_the_fast_path_equals_the_general_one(tmp_path_factory, files):
             "read",
             lambda self, texts, name: [self.convert(parse_record(t, name)) for t in texts],
         )
-        patch.setattr(objects, "needs_no_polygons", lambda *_: False)
+        patch.setattr(SourceFile, "has_plain_boxes", False)
         general = build_drawn(tmp_path_factory, files)
     assert repr(fast.rows) == repr(general.rows)
     assert fast.result.details == general.result.details
@@ -174,3 +190,19 @@ def test_real_files_take_the_fast_path(tmp_path, changes, indent):
     assert RecordReader.read.__code__ in called
     assert (Polygons.read.__code__ in called) == any(c.get("segmentation") for c in changes)
     assert RecordReader.convert.__code__ not in called
+
+
+def test_only_a_crowd_of_a_tidy_file_becomes_a_dict(tmp_path, monkeypatch):
+    made, read_one = [], RecordReader.read_one
+    monkeypatch.setattr(Polygons, "read", None)
+    monkeypatch.setattr(
+        RecordReader, "read_one", lambda *given: made.append(given[1]) or read_one(*given)
+    )
+    masks = [[[1, 2, 9, 2, 9, 7.25]], RUNS, [], [[0, 0, 1, 0, 1, 1], [2, 2, 3, 2, 3, 3]]]
+    records = [annotation(n, 1, segmentation=mask, area=n + 0.5) for n, mask in enumerate(masks)]
+    found = round_trip(tmp_path, coco([image(1)], records)).objects
+    assert list(map(json.loads, made)) == [records[1]]
+    assert found["segmentation"] == [masks[0], [], [], masks[3]]
+    assert found["bbox"] == [[1, 2, 10, 12.5]] * 4
+    assert found["area"] == [0.5, 1.5, 2.5, 3.5]
+    assert [counts is not None for counts in found["rle"]] == [False, True, False, False]

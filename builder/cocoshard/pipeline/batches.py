@@ -193,20 +193,25 @@ def _row_images(
 
 def _annotation_parts(rows: Rows, schema: RowSchema, polygons: Polygons) -> dict[Kind, list[Part]]:
     parts: dict[Kind, list[Part]] = {kind: [] for kind in Kind}
-    files = [source.file for source in rows.files]
-    for source in (source for source in rows.files if len(source.kinds)):
+    present = {
+        source: list(map(Kind, np.flatnonzero(np.bincount(source.kinds)).tolist()))
+        for source in rows.files
+        if len(source.kinds)
+    }
+    files = [source.file for source, kinds in present.items() if Kind.OBJECT in kinds]
+    for source, kinds in present.items():
         decoded = {}
-        for kind in map(Kind, np.flatnonzero(np.bincount(source.kinds)).tolist()):
+        for kind in kinds:
             positions = np.flatnonzero(source.kinds == kind)
             texts, path = source.annotations.take(positions).read(), source.file.path
+            records: Sequence[Record]
             if kind is Kind.PANOPTIC:
                 records = [parse_record(text, path) for text in texts]
             elif kind is Kind.CAPTION:
                 records = captions.caption_reader(schema).read(texts, path)
-            elif objects.needs_no_polygons(schema.objects, source.file, files):
-                records = polygons.read(objects.polygon_reader(schema.objects), texts, path)
             else:
-                records = objects.object_reader(schema.objects).read(texts, path)
+                company = source.file, files, len(kinds) == 1
+                records = objects.read_objects(schema.objects, texts, *company, polygons)
             parts[kind].append(
                 Part(source.file, records, source.annotation_rows[positions].tolist())
             )

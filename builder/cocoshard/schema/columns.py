@@ -47,6 +47,10 @@ class ObjectSchema:
     keypoints: bool
     extras: tuple[pa.Field, ...]
 
+    @property
+    def has_polygons(self) -> bool:
+        return self.masks in ("polygons", "rle")
+
     def item_types(self) -> dict[str, pa.DataType]:
         numbers = pa.list_(pa.float64())
         types = {
@@ -57,7 +61,7 @@ class ObjectSchema:
             "area": pa.float64(),
             "iscrowd": pa.int64(),
         }
-        if self.masks in ("polygons", "rle"):
+        if self.has_polygons:
             types["segmentation"] = pa.list_(numbers)
         if self.masks == "rle":
             types["rle"] = pa.string()

@@ -4,7 +4,7 @@ There are two paths to the same result. The general one parses a record and conv
 key. The fast one lets msgspec check, in C, that a record needs no conversion at all.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -83,13 +83,15 @@ def is_struct_key(key: str) -> bool:
     return is_unicode(key) and key.isprintable() and '"' not in key and "\\" not in key
 
 
-def struct_type(fields: Mapping[str, Field]) -> Any:
+def struct_type(fields: Mapping[str, Field], required: Container[str] = ()) -> Any:
+    """Its member `f<n>` holds the n-th key."""
+    defaults = {key: msgspec.NODEFAULT if key in required else msgspec.UNSET for key in fields}
     members = [
-        (f"f{n}", field.plain, msgspec.field(default=msgspec.UNSET, name=key))
+        (f"f{n}", field.plain, msgspec.field(default=defaults[key], name=key))
         for n, (key, field) in enumerate(fields.items())
         if is_struct_key(key)
     ]
-    return msgspec.defstruct("Plain", members, forbid_unknown_fields=True, gc=False)
+    return msgspec.defstruct("Plain", members, forbid_unknown_fields=True, gc=False, kw_only=True)
 
 
 def _converted(source: Record, fields: Mapping[str, Field]) -> Record:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, groupby, pairwise, product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cocoshard.base.values import Record, same
 from cocoshard.schema.columns import SourceFile
@@ -16,7 +16,7 @@ class Part(NamedTuple):
     """One file's decoded annotations of one kind, ordered by row and then as in the file."""
 
     file: SourceFile
-    records: list[Record]
+    records: Sequence[Record]
     rows: list[int]
 
 
@@ -31,6 +31,9 @@ class Objects:
 
 
 def match_objects(parts: Sequence[Part]) -> Objects:
+    if len(parts) == 1:  # Its records are not made, and nothing is added to them.
+        file, records, rows = parts[0]
+        return Objects(cast("list[Record]", records), [file] * len(rows), rows)
     objects = Objects()
     for part in parts:
         if objects.records and part.records:

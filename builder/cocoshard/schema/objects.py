@@ -44,6 +44,7 @@ from cocoshard.schema.fields import (
 from cocoshard.schema.images import RowImage, derived_id
 from cocoshard.schema.label_file import THIN_SHAPES
 from cocoshard.schema.matching import Objects, Part, conflicts, match_objects
+from cocoshard.schema.plain_objects import PlainObjects, PlainReader
 from cocoshard.schema.polygons import PolygonReader, Polygons
 
 _BOX = Field(
@@ -73,10 +74,29 @@ def polygon_reader(schema: ObjectSchema) -> PolygonReader:
     return PolygonReader(_fields(schema))
 
 
-def needs_no_polygons(schema: ObjectSchema, file: SourceFile, files: Iterable[SourceFile]) -> bool:
-    """Whether they only go into their column: no box depends on them, and no rival file."""
-    is_alone = all(f is file or (f.split, f.task) != (file.split, file.task) for f in files)
-    return schema.masks in ("polygons", "rle") and file.has_plain_boxes and is_alone
+@lru_cache(maxsize=8)
+def plain_reader(schema: ObjectSchema) -> PlainReader:
+    return PlainReader(_fields(schema), schema.has_polygons)
+
+
+def read_objects(
+    schema: ObjectSchema,
+    texts: list[bytes],
+    file: SourceFile,
+    files: Sequence[SourceFile],
+    is_only_kind: bool,
+    polygons: Polygons,
+) -> Sequence[Record]:
+    """In the quickest way that they allow. `files` are those with objects in the batch."""
+    has_rival = sum((f.split, f.task) == (file.split, file.task) for f in files) > 1
+    if file.has_plain_boxes and not has_rival:  # Then nothing looks at the polygons.
+        is_alone = len(files) == 1 and is_only_kind and Kind.OBJECT in file.usual_for
+        may_be_plain = is_alone and not schema.keypoints
+        if may_be_plain and (plain := plain_reader(schema).read(texts, file.path, polygons)):
+            return plain
+        if schema.has_polygons:
+            return polygons.read(polygon_reader(schema), texts, file.path)
+    return object_reader(schema).read(texts, file.path)
 
 
 def _fields(schema: ObjectSchema) -> dict[str, Field]:
@@ -101,7 +121,8 @@ def to_column(
     polygons: Polygons,
 ) -> pa.StructArray:
     for part in parts:
-        convert_boxes(part, images)
+        if not isinstance(part.records, PlainObjects):
+            convert_boxes(part, images)
     found = match_objects(parts)
     for row, first, later in conflicts(parts, found):
         message = (
@@ -121,7 +142,9 @@ def to_column(
         if not (polygons.unite(records) and "bbox" in records[0] and "area" in records[0]):
             for record in records:
                 polygons.put_back(record)
-        cell, columns["extra"][index] = _settle(schema, kind, sources, image, places[index], report)
+        cell, columns["extra"][index] = _settle(
+            schema, kind, sources, image, int(places[index]), report
+        )
         cell["segmentation"], columns["rle"][index] = masks.to_cells(cell.get("segmentation"))
         for name, blank in blanks.items():
             columns[name][index] = cell.get(name, blank)
@@ -141,20 +164,23 @@ def to_column(
     return pa.StructArray.from_arrays(lists, list(arrays))
 
 
-def _boxes(boxes: list[Any]) -> pa.Array:
-    numbers = np.fromiter(chain.from_iterable(boxes), np.float64, 4 * len(boxes))
-    return pa.FixedSizeListArray.from_arrays(pa.array(numbers), 4)
+def _boxes(boxes: Any) -> pa.Array:
+    if not isinstance(boxes, np.ndarray):
+        boxes = np.fromiter(chain.from_iterable(boxes), np.float64, 4 * len(boxes))
+    return pa.FixedSizeListArray.from_arrays(pa.array(boxes.ravel()), 4)
 
 
-def _values(records: list[Record], key: str | None, blank: Any = None) -> list[Any]:
+def _values(records: Sequence[Record], key: str, blank: Any = None) -> Any:
+    if isinstance(records, PlainObjects):
+        return records.values(key)
     return list(map(dict.get, records, repeat(key), repeat(blank)))
 
 
-def _places_in_row(rows: Indices) -> list[int]:
+def _places_in_row(rows: Indices) -> Indices:
     order = np.argsort(rows, kind="stable")
     places = np.empty_like(order)
     places[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
-    return list(places.tolist())
+    return places
 
 
 def _unusual(
@@ -165,7 +191,9 @@ def _unusual(
     columns: dict[str, list[Any]],
 ) -> list[int]:
     """The objects that need something derived, or an `extra`."""
-    records = found.records
+    records: Sequence[Record] = found.records
+    if isinstance(records, PlainObjects):
+        return records.unusual
     tests: list[Iterable[Any]] = [map(contains, records, repeat(NOTES))]
     for name in ("id", "bbox", "area", "iscrowd"):
         if None in columns[name]:

@@ -57,6 +57,14 @@ class Polygons:
         self._texts: list[Any] = [b"[]"]
         self._arrays = [_NONE]
 
+    def add(self, masks: list[Any]) -> tuple[list[int], Indices]:
+        """A number for each JSON text, and which are not plain polygons."""
+        array, is_read, is_empty = decode_polygons(masks)
+        numbers = (len(self._texts) - 1 + np.cumsum(is_read)) * is_read
+        self._texts += compress(masks, is_read.tolist())
+        self._arrays.append(array)
+        return numbers.tolist(), np.flatnonzero(~(is_read | is_empty))
+
     def read(self, reader: PolygonReader, texts: list[bytes], file_name: str) -> list[Record]:
         structs = reader.structs(texts)
         masks = list(map(attrgetter(reader.member), structs))
@@ -65,14 +73,11 @@ class Polygons:
             places, masks = indices(compress(count(), has_key)), list(compress(masks, has_key))
         else:
             places = np.arange(len(masks))
-        array, is_read, is_empty = decode_polygons(masks)
-        numbers = (len(self._texts) - 1 + np.cumsum(is_read)) * is_read
-        self._texts += compress(masks, is_read.tolist())
-        self._arrays.append(array)
+        numbers, odd = self.add(masks)
         owners = map(structs.__getitem__, places.tolist())
-        deque(map(setattr, owners, repeat(reader.member), numbers.tolist()), maxlen=0)
+        deque(map(setattr, owners, repeat(reader.member), numbers), maxlen=0)
         records: list[Record] = msgspec.to_builtins(structs)
-        for place in places[~(is_read | is_empty)].tolist():
+        for place in places[odd].tolist():
             records[place] = reader.reader.read_one(texts[place], file_name)
         return records
 
@@ -115,14 +120,16 @@ def decode_polygons(texts: list[Any]) -> tuple[pa.Array, Mask, Mask]:
     is_empty = (firsts == _OPEN) & (lengths == 2)
     is_read = (firsts == _OPEN) & ~is_empty
     while len(chosen := np.flatnonzero(is_read)):
-        found = _decode(b",".join([*compress(texts, is_read.tolist()), b""]), lengths[chosen])
+        found = _decode(
+            bytearray(b",").join([*compress(texts, is_read.tolist()), b""]), lengths[chosen]
+        )
         if isinstance(found, pa.Array):
             return found, is_read, is_empty
         is_read[chosen[found]] = False
     return _NONE[:0], is_read, is_empty
 
 
-def _decode(text: bytes, lengths: Indices) -> pa.Array | Indices:
+def _decode(text: bytearray, lengths: Indices) -> pa.Array | Indices:
     """Of lists that are each followed by a comma: their polygons, or which of them are others."""
     data = np.frombuffer(text, np.uint8)
     # Above the digits lie the brackets, and the letters of exponents, `null` and the like.
@@ -166,13 +173,13 @@ def _decode(text: bytes, lengths: Indices) -> pa.Array | Indices:
 
 
 def _numbers(
-    text: bytes, commas: Indices, brackets: Indices, lasts: Indices, closings: Indices
+    text: bytearray, commas: Indices, brackets: Indices, lasts: Indices, closings: Indices
 ) -> pa.Array:
     """Each ends at its comma, or the last of a polygon at its closing bracket.
 
     What stands between two becomes leading zeros, and so the text is an array of strings as it is.
     """
-    digits, bounds = np.frombuffer(bytearray(text), np.uint8), np.append(0, commas)
+    digits, bounds = np.frombuffer(text, np.uint8), np.append(0, commas)
     bounds[lasts + 1] = closings
     digits[commas] = digits[brackets] = ord("0")
     if b"-" in text:
