@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.errors import CocoshardError
+from cocoshard.base.machine import available_workers
 from cocoshard.base.process import hide_pandas, keep_freed_memory, prepare_process
 from cocoshard.base.progress import Advance
 
@@ -67,7 +68,8 @@ class _Helper:
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             raise CocoshardError(
                 f"A worker process died (exit status {self._process.wait()}), perhaps for lack of "
-                "memory. Run the command again with fewer --workers; finished shards are kept."
+                "memory. Run the command again with fewer --workers; a build keeps its "
+                "finished shards."
             ) from None
         if reply[0] == _ERROR:
             raise reply[1]
@@ -120,7 +122,7 @@ class Pool:
         self._idle: list[_Helper] = []
         self._running_here = self._stops = 0
         self._is_closed = False
-        self._begun: dict[Hashable, Future[Any]] = {}
+        self._begun: dict[object, Future[Any]] = {}
         self._changed = threading.Condition()
 
     def start(self, helpers: int, module: str) -> None:
@@ -182,14 +184,14 @@ class Pool:
         finally:
             self._release(None)
 
-    def begin(self, key: Hashable, work: Callable[[], object]) -> None:
+    def begin(self, key: object, work: Callable[[], object]) -> None:
         """Start on what `result` may be asked for, if there is another core."""
         if self.count > 1 and key not in self._begun:
             thread = ThreadPoolExecutor(1)
             self._begun[key] = thread.submit(copy_context().run, work)
             thread.shutdown(wait=False)
 
-    def result(self, key: Hashable, work: Callable[[], R]) -> R:
+    def result(self, key: object, work: Callable[[], R]) -> R:
         begun = self._begun.pop(key, None)
         return begun.result() if begun else work()
 
@@ -211,9 +213,9 @@ _pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
 @contextmanager
-def workers(count: int) -> Iterator[Pool]:
-    """Whatever this thread spreads meanwhile may use `count` cores."""
-    token = _pool.set(pool := Pool(count))
+def workers(count: int | None = None) -> Iterator[Pool]:
+    """Whatever this thread spreads meanwhile may use `count` cores, or all that there is room for."""
+    token = _pool.set(pool := Pool(count or available_workers()))
     try:
         yield pool
     finally:

@@ -15,6 +15,7 @@ from cocoshard.base.options import (
 from cocoshard.base.problem_log import count_by_code, require_none
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
+from cocoshard.base.workers import workers
 from cocoshard.join.source import no_rows_error
 from cocoshard.join.splits import missing_classes
 from cocoshard.pipeline.checking import check_rows
@@ -73,8 +74,9 @@ def check(
     """
     options, splitting = SourceOptions.parse(keywords), SplitOptions.parse(keywords)
     with silenced(quiet):
-        listing = open_source(source, options, storage_options)
-        prepared = prepare(listing, splitting)
+        with workers():
+            listing = open_source(source, options, storage_options)
+            prepared = prepare(listing, splitting)
         joined, problems = prepared.source, list(prepared.problems)
         split_counts, found, index = check_rows(prepared, decode)
     names = prepared.class_names

@@ -18,6 +18,7 @@ from cocoshard.base.problem_log import count_by_code, require_none
 from cocoshard.base.problems import Problem
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import listed
+from cocoshard.base.workers import workers
 from cocoshard.gallery.contents import of_dataset, of_source
 from cocoshard.gallery.page import SIGNATURE, render
 from cocoshard.gallery.pictures import draw
@@ -85,7 +86,7 @@ def preview(
         raise UsageError(f"limit must be from 1 to {_MOST_PICTURES:,}; got {limit}.")
     options = SourceOptions.parse(keywords)
     store, name = _destination(page, storage_options)
-    with silenced(quiet):
+    with silenced(quiet), workers():
         listing = open_source(path, options, storage_options)
         if isinstance(listing, DatasetListing) and not options.curation:
             dataset = listing.dataset

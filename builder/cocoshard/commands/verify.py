@@ -179,7 +179,7 @@ def _compared(
         name = own.name if isinstance(own, SourceView) else ""
         if covered := covered_rows(dataset)[name]:
             listing.notes.append(
-                f"A later source has {counted(covered, 'image')} of {name} too, which are excused."
+                f"Excused: {counted(covered, 'image')} of {name} that a later source has too."
             )
         prepared = arrange(*curated(read_any(part), None, name))
         with progress("Comparing", sum(own.manifest.rows().values())) as advance:

@@ -14,6 +14,7 @@ from cocoshard.base.options import PathLike, SourceOptions, SplitOptions, Storag
 from cocoshard.base.problem_log import Problems, require_none, summarize
 from cocoshard.base.values import Record, digest
 from cocoshard.base.version import VERSION
+from cocoshard.base.workers import workers
 from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.dataset.manifest import Manifest, Origin
 from cocoshard.dataset.selection import Selection
@@ -90,8 +91,9 @@ class LiveSource:
         return self._parsed
 
     def refresh(self) -> Prepared:
-        listing = self._list()
-        source = self._read(listing)
+        with workers():
+            listing = self._list()
+            source = self._read(listing)
         if self._planned is None:
             self._planned = prepare(listing, self._splitting, read=lambda _: source)
             self._origin = origin_of(self._planned, listing, ())

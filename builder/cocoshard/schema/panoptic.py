@@ -31,7 +31,7 @@ def to_columns(
     patches: dict[int, list[Patches]] = {}
     usual: dict[int, list[Patches]] = {}
     for file, records, rows in parts:
-        segments = Part(file, [], [])
+        segments, owners = list[Record](), list[int]()
         for record, row in zip(records, rows, strict=True):
             image, mask, implied = images[row], masks[row], {}
             if row in patches:
@@ -41,12 +41,12 @@ def to_columns(
                 report(image.problem(Code.MISSING_MASK, message, file))
             else:
                 info = [segment for segment in record["segments_info"] if type(segment) is dict]
-                segments.records.extend(map(reader.convert, info))
-                segments.rows.extend([row] * len(info))
+                segments += map(reader.convert, info)
+                owners += [row] * len(info)
                 implied = _implied(image.id, mask and mask[1], info)
                 usual[row] = _usual(file.usual_roles(Kind.PANOPTIC), mask)
             patches.setdefault(row, []).append({file.role: make_raw_patch(implied, record)})
-        segment_parts.append(segments)
+        segment_parts.append(Part(file, segments, owners))
     for row, found in patches.items():
         if found != usual[row]:
             images[row].extra.panoptic = found
