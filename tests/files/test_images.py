@@ -178,3 +178,8 @@ def test_a_picture_too_large_for_pillow_is_built_and_reported(tmp_path):
     record = image(1, width=50_000, height=50_000)
     built = round_trip(tmp_path, coco([record]), {"images/1.jpg": bytes(data)})
     assert (built.column("width"), built.result.problems) == ([50_000], {"oversized-image": 1})
+
+
+def test_a_name_that_starts_with_a_space_is_matched_in_another_case(tmp_path):
+    files = {"coco.json": coco([image(1, "images/ a.JPG")]), "images/ a.jpg": picture()}
+    assert build_folder(write_files(tmp_path / "s", files)).rows[0]["image"]["bytes"] == picture()

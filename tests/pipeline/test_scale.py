@@ -1,16 +1,20 @@
 """What only large sources meet, on small ones: parts, helpers, spilled arrays; and growth."""
 
 import json
+import pickle
 import sys
 import threading
 import tracemalloc
 import zipfile
 from dataclasses import asdict
+from functools import partial
 
+import fsspec
 import pytest
 
 import cocoshard
 from cocoshard.base import packed, problem_log, spilling
+from cocoshard.base.workers import Pool, workers
 from cocoshard.dataset import opening, transaction
 from cocoshard.formats.coco import brackets, json_text, scanning, survey
 from support.readers import parquet_rows
@@ -211,3 +215,42 @@ def test_one_name_in_every_folder_costs_what_other_names_do(tmp_path):
 
     build("warm.jpg", 2)
     assert build("frame.jpg") < 1.3 * build("frame{}.jpg")
+
+
+def test_many_exports_each_choose_their_folder_as_one_would(tmp_path):
+    files = {}
+    for job in range(20):
+        images = [image(2 * job + n, f"{n}.jpg") for n in range(2)]
+        files[f"c{job}/annotations/instances_default.json"] = coco(images)
+        files |= {f"c{job}/images/default/{n}.jpg": picture(2 * job + n) for n in range(2)}
+    files |= {f"c0/images/train/{n}.jpg": picture(50 + n) for n in range(2)}
+    files["c2/more/1.jpg"] = files.pop("c2/images/default/1.jpg")
+    named = [f"train={path}" for path in files if path.endswith(".json")]
+    built = build_folder(write_files(tmp_path / "s", files), annotations=named)
+    paths = [row["image"]["path"] for row in built.rows]
+    assert (paths[0], paths[5], len(paths)) == ("c0/images/train/0.jpg", "c2/more/1.jpg", 40)
+    assert any("has files of the same names" in note for note in built.result.notes)
+
+
+def test_a_remote_file_s_store_is_not_sent_to_a_helper(tmp_path, monkeypatch):
+    def call(pool, function, advance=None, portable=None, must_stay=False):
+        sent.append(pickle.dumps(portable()))
+        return pickle.loads(sent[-1])(advance)
+
+    sent, source = [], write_source(tmp_path / "s")
+    fsspec.filesystem("memory").pipe("/scale/x.json", (source / "coco.json").read_bytes())
+    monkeypatch.setattr(json_text, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(Pool, "call", call)
+    options = {"annotations": "memory://scale/x.json", "storage_options": {"key": "very-secret"}}
+    assert build_folder(source, **options).column("image_id") == [1, 2]
+    assert sent
+    assert not any(b"very-secret" in task for task in sent)
+
+
+def test_only_a_few_things_are_begun_ahead():
+    begun = []
+    with workers(2) as pool:
+        for key in range(50):
+            pool.begin(key, partial(begun.append, key))
+        assert [pool.result(key, lambda: "now") for key in (0, 1, 2, 3, 4)] == [None] * 4 + ["now"]
+    assert sorted(begun) == [0, 1, 2, 3]

@@ -223,10 +223,10 @@ class Lookup:
 
     def candidates(self, text: str) -> Indices:
         """The `positions`, and very rarely those of other texts."""
-        start = end = int(self._hashes.searchsorted(own := hash(text)))
+        start = int(self._hashes.searchsorted(own := hash(text)))
         if self._hashes[start + 1 : start + 2].tolist() == [own]:
             return np.sort(self._order[start : self._hashes.searchsorted(own, "right")])
-        return self._order[start : end + (self._hashes[start : start + 1].tolist() == [own])]
+        return self._order[start : start + (self._hashes[start : start + 1].tolist() == [own])]
 
     def find(self, wanted: Texts) -> Indices:
         """For each, the position of one that equals it, or -1."""

@@ -1,5 +1,6 @@
 """Large arrays lie in temporary files, and are in memory only while they are used."""
 
+import errno
 import mmap
 import tempfile
 import threading
@@ -36,27 +37,36 @@ class Spool:
         self.length += len(values)
         if self.length * self._dtype.itemsize < SPILLED_BYTES:
             return
-        try:
+        with _explained():
             if not self._file:
                 # It has no name, so nothing can cut it short under its map, or leave it behind.
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, _close, self._file)
             self._file.writelines(piece.data for piece in self._pieces)
             self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write in the temporary folder: {error.strerror}. A large source needs "
-                "room there; set TMPDIR to a folder that has some."
-            ) from error
         self._pieces.clear()
 
     def finish(self) -> npt.NDArray[Any]:
         if not self._file:
             return np.concatenate(self._pieces)
-        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with _explained():
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         with _lock:
             _maps.add(mapped)
         return np.frombuffer(mapped, self._dtype)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "A large source needs room there; set TMPDIR to a folder that has some."
+        if error.errno == errno.EMFILE:
+            remedy = "Each large column is a file there; allow more with `ulimit -n`."
+        raise StorageError(
+            f"Cannot write in the temporary folder: {error.strerror}. {remedy}"
+        ) from error
 
 
 def _close(file: IO[bytes]) -> None:
@@ -73,12 +83,16 @@ def spilled(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 
 def spilled_column(column: pa.Array) -> pa.Array:
-    if column.nbytes < SPILLED_BYTES or pa.types.is_nested(column.type):
+    if column.nbytes < SPILLED_BYTES or not _is_flat(column.type):
         return column
     buffers = [b and pa.py_buffer(spilled(np.frombuffer(b, np.uint8))) for b in column.buffers()]
     return pa.Array.from_buffers(
         column.type, len(column), buffers, column.null_count, column.offset
     )
+
+
+def _is_flat(kind: pa.DataType) -> bool:
+    return not (pa.types.is_nested(kind) or pa.types.is_dictionary(kind))
 
 
 def gathered(values: npt.NDArray[Any], positions: npt.NDArray[Any]) -> npt.NDArray[Any]:

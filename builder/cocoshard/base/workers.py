@@ -185,8 +185,8 @@ class Pool:
             self._release(None)
 
     def begin(self, key: object, work: Callable[[], object]) -> None:
-        """Start on what `result` may be asked for, if there is another core."""
-        if self.count > 1 and key not in self._begun:
+        """Start on what `result` may be asked for, unless the cores have enough to do."""
+        if self.count > 1 and key not in self._begun and len(self._begun) < 2 * self.count:
             thread = ThreadPoolExecutor(1)
             self._begun[key] = thread.submit(copy_context().run, work)
             thread.shutdown(wait=False)
@@ -214,7 +214,7 @@ _pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 @contextmanager
 def workers(count: int | None = None) -> Iterator[Pool]:
-    """Whatever this thread spreads meanwhile may use `count` cores, or all that there is room for."""
+    """What this thread spreads meanwhile may use `count` cores, or all that there is room for."""
     token = _pool.set(pool := Pool(count or available_workers()))
     try:
         yield pool

@@ -21,7 +21,6 @@ import xxhash
 from cocoshard.base.workers import current_pool, spread
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.shard_reader import without_bytes
-from cocoshard.formats.coco.json_text import Records
 from cocoshard.join.rows import FileRows, Rows
 
 T = TypeVar("T")
@@ -80,14 +79,8 @@ def portable(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def portable_files(rows: Rows) -> list[FileRows]:
     """The files that have records of these rows."""
-
-    def own(records: Records) -> Records:
-        if isinstance(records.text.content, bytes):
-            return records.detached()
-        return replace(records, text=records.text.for_helpers())
-
     return [
-        replace(part, images=own(part.images), annotations=own(part.annotations))
+        replace(part, images=part.images.for_helpers(), annotations=part.annotations.for_helpers())
         for part in rows.files
         if len(part.images) or len(part.annotations)
     ]

@@ -170,7 +170,7 @@ def _bids(search: Search, free: _Free, fold: Callable[[str], str]) -> Iterator[t
         return zip(lost, map(without_query, group.names.take(np.array(lost))), strict=True)
 
     base_names = {base_name(fold(text)) for _, name in lost_names() for text in spellings(name)}
-    if not (paths := free.named(base_names, root)):
+    if not (paths := free.named({name.strip() for name in base_names}, root)):
         return
     as_written, loosely = TailIndex(paths), TailIndex(paths, fold)
     placed = group.names.take(np.flatnonzero(search.places >= 0))

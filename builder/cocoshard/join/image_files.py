@@ -302,16 +302,8 @@ def _add_masks(
     (found,) = locate(listing.tree, [ImageNames(Texts.of(names.values()), root, None)], ignore_note)
     for (item, name), result in zip(names.items(), found, strict=True):
         # A mask is a PNG, so a file of its stem with another ending is something else.
-        is_mask = isinstance(result, Entry) and folded(result.path[-4:]) in (
-            folded(name[-4:]),
-            ".png",
-        )
-        if (
-            isinstance(result, Entry)
-            and is_mask
-            and result.size
-            and result != images.image_file(item)
-        ):
+        is_mask = result and folded(result.path[-4:]) in (folded(name[-4:]), ".png")
+        if result and is_mask and result.size and result != images.image_file(item):
             _require_within_limit(result)
             images.masks[item] = images.masks[item] or result
         elif images.has_file[item]:

@@ -169,8 +169,7 @@ class Rows:
         """The same rows holding just their own JSON text, to be sent to another process."""
 
         def detach(records: Records) -> Records:
-            stays = only_in_memory and isinstance(records.text.content, str)
-            return records if stays else records.detached()
+            return records.for_helpers() if only_in_memory else records.detached()
 
         files = (
             replace(part, images=detach(part.images), annotations=detach(part.annotations))

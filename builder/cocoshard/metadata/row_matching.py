@@ -15,9 +15,7 @@ from cocoshard.metadata.table import Table
 from cocoshard.schema.arrays import indices
 
 
-def images_of_rows(table: Table, images: ListedImages, items: Indices) -> Matches:
-    index = KeyIndex(images, items)
-
+def images_of_rows(table: Table, images: ListedImages, index: KeyIndex) -> Matches:
     def match(as_ids: bool) -> Matches:
         matches = index.match(table.keys, as_ids)
         _narrow_by_split(table, images, matches)
@@ -42,9 +40,10 @@ def match_rows(
     table: Table, images: ListedImages, items: Indices, report: Report, note: Note
 ) -> Indices:
     """For each of all the images, its row or -1."""
-    matches = images_of_rows(table, images, items)
+    index, chosen = KeyIndex(images, items), np.full(len(images.ids), -1)
+    matches = images_of_rows(table, images, index)
     if table.keys and len(items) and not matches.count():
-        if shared := next(filter(KeyIndex(images, items).by_id, table.keys), None):
+        if shared := next(filter(index.by_id, table.keys), None):
             raise SourceError(
                 f"{table.name} does not say which images its rows are for: several splits have "
                 f"an image with the id {shown(shared)}. Add a `split` column, or a `filename` one."
@@ -55,7 +54,6 @@ def match_rows(
             f"{shown(table.keys[0])}, and the COCO file has {shown(ours)}. "
             "Name the right column with --metadata-key."
         )
-    index, chosen = KeyIndex(images, items), np.full(len(images.ids), -1)
     claims = np.append(matches.only, indices(chain.from_iterable(matches.several.values())))
     is_alone = np.bincount(claims + 1, minlength=1)[matches.only + 1] == 1
     is_plain = is_alone & (matches.only >= 0)

@@ -26,6 +26,7 @@ from cocoshard.schema.fields import parse_record
 from cocoshard.schema.image_header import Header, read_header, unreadable_kind
 from cocoshard.schema.images import RowImage, image_reader, to_row
 from cocoshard.schema.matching import Part
+from cocoshard.schema.object_readers import read_objects
 from cocoshard.schema.polygons import Polygons
 
 # Each batch has a fixed cost. Beside that, its decoded JSON should stay in the processor's cache,
@@ -211,7 +212,7 @@ def _annotation_parts(rows: Rows, schema: RowSchema, polygons: Polygons) -> dict
                 records = captions.caption_reader(schema).read(texts, path)
             else:
                 company = source.file, files, len(kinds) == 1
-                records = objects.read_objects(schema.objects, texts, *company, polygons)
+                records = read_objects(schema.objects, texts, *company, polygons)
             parts[kind].append(
                 Part(source.file, records, source.annotation_rows[positions].tolist())
             )

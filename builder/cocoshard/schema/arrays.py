@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.packed import Indices as Indices
+from cocoshard.base.packed import Indices
 from cocoshard.base.spilling import HUGE_BYTES, Spool
 from cocoshard.base.values import Record
 

@@ -1,12 +1,10 @@
 """Object annotations as the `objects` column, and back. Panoptic segments use it too."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import chain, compress, count, repeat
 from operator import contains, not_
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
@@ -30,85 +28,19 @@ from cocoshard.schema.extra import (
     rle_form,
 )
 from cocoshard.schema.fields import (
-    FLOAT,
-    INT,
     NOTES,
-    Field,
-    Float,
-    RecordReader,
-    extra_field,
-    id_field,
     misfits,
-    to_floats,
 )
 from cocoshard.schema.images import RowImage, derived_id
 from cocoshard.schema.label_file import THIN_SHAPES
 from cocoshard.schema.matching import Objects, Part, conflicts, match_objects
-from cocoshard.schema.plain_objects import PlainObjects, PlainReader
-from cocoshard.schema.polygons import PolygonReader, Polygons
+from cocoshard.schema.plain_objects import PlainObjects
+from cocoshard.schema.polygons import Polygons
 
-_BOX = Field(
-    Annotated[list[Float], msgspec.Meta(min_length=4, max_length=4)],
-    lambda value: (
-        box if len(box := to_floats(value) or masks.flatten_numbers(value) or ()) == 4 else None
-    ),
-)
-_MASK_FIELDS = {
-    "empty": masks.ALWAYS_EMPTY,
-    "polygons": masks.POLYGONS,
-    "rle": masks.POLYGONS_OR_RLE,
-}
 _NOT_IN_RECORDS = ("category", "rle", "extra")
 _BLANKS = {"keypoints": [], "num_keypoints": 0}
 # Tools that round coordinates overshoot the edge by up to a pixel.
 _EDGE_TOLERANCE = 1.0
-
-
-@lru_cache(maxsize=8)
-def object_reader(schema: ObjectSchema) -> RecordReader:
-    return RecordReader(_fields(schema))
-
-
-@lru_cache(maxsize=8)
-def polygon_reader(schema: ObjectSchema) -> PolygonReader:
-    return PolygonReader(_fields(schema))
-
-
-@lru_cache(maxsize=8)
-def plain_reader(schema: ObjectSchema) -> PlainReader:
-    return PlainReader(_fields(schema), schema.has_polygons)
-
-
-def read_objects(
-    schema: ObjectSchema,
-    texts: list[bytes],
-    file: SourceFile,
-    files: Sequence[SourceFile],
-    is_only_kind: bool,
-    polygons: Polygons,
-) -> Sequence[Record]:
-    """In the quickest way that they allow. `files` are those with objects in the batch."""
-    has_rival = sum((f.split, f.task) == (file.split, file.task) for f in files) > 1
-    if file.has_plain_boxes and not has_rival:  # Then nothing looks at the polygons.
-        is_alone = len(files) == 1 and is_only_kind and Kind.OBJECT in file.usual_for
-        may_be_plain = is_alone and not schema.keypoints
-        if may_be_plain and (plain := plain_reader(schema).read(texts, file.path, polygons)):
-            return plain
-        if schema.has_polygons:
-            return polygons.read(polygon_reader(schema), texts, file.path)
-    return object_reader(schema).read(texts, file.path)
-
-
-def _fields(schema: ObjectSchema) -> dict[str, Field]:
-    fields = {"id": id_field(schema.id), "category_id": id_field(schema.category_id)}
-    fields |= {"bbox": _BOX, "area": FLOAT, "iscrowd": INT}
-    if schema.image_id is not None:
-        fields["image_id"] = id_field(schema.image_id)
-    if schema.masks != "none":
-        fields["segmentation"] = _MASK_FIELDS[schema.masks]
-    if schema.keypoints:
-        fields |= keypoints.FIELDS
-    return fields | {field.name: extra_field(field.type) for field in schema.extras}
 
 
 def to_column(

@@ -14,6 +14,7 @@ from cocoshard.schema.columns import Kind, ObjectSchema
 from cocoshard.schema.extra import Patch, Patches, RowExtra, apply_patch, make_raw_patch
 from cocoshard.schema.images import RowImage
 from cocoshard.schema.matching import Part
+from cocoshard.schema.object_readers import object_reader
 from cocoshard.schema.polygons import Polygons
 
 
@@ -26,7 +27,7 @@ def to_columns(
     report: Report,
 ) -> dict[str, pa.Array]:
     """`parts` hold records as parsed, and `masks` each row's PNG with its path."""
-    reader = objects.object_reader(schema)
+    reader = object_reader(schema)
     segment_parts = []
     patches: dict[int, list[Patches]] = {}
     usual: dict[int, list[Patches]] = {}

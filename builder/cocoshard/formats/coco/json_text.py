@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -135,6 +135,12 @@ class Records:
         content = b"".join(self.read())
         text = JsonText(self.text.name, content, len(content))
         return Records(text, np.cumsum(self.lengths) - self.lengths, self.lengths, self.hashes)
+
+    def for_helpers(self) -> "Records":
+        """The same records for another process on this machine."""
+        if isinstance(self.text.content, bytes):
+            return self.detached()
+        return replace(self, text=self.text.for_helpers())
 
 
 def cut(block: bytes, starts: list[int], lengths: list[int]) -> list[bytes]:

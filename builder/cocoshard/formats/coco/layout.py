@@ -32,7 +32,7 @@ from cocoshard.schema.columns import Kind
 
 # In the order in which the files of a split are joined.
 TASKS = ("instances", "keypoints", "stuff", "labels", "panoptic", "captions", "image_info")
-_MANY_FILES = 16
+_MANY = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,8 +158,11 @@ def image_folder(
     parts = path_parts(base)
     scopes = tuple(as_prefix("/".join(parts[:depth])) for depth in range(len(parts), -1, -1))
     attempts = product((None, folded_stem), dict.fromkeys([masks + exports, masks]), scopes)
-    # Where hundreds of folders may have the same names, one that is named after the file is enough.
-    for own in map(as_prefix, expected[:2]) if len(files) > _MANY_FILES else ():
+    # Where scores of files and folders have the same names, each is a rival of all the others, and
+    # the folder that is named after the file is enough.
+    first = [part for name in names[:1] for part in path_parts(name)[-1:]]
+    is_crowded = len(files) > _MANY and len(tree.files.named(first, None, [file.base])) > _MANY
+    for own in map(as_prefix, expected[:2]) if is_crowded else ():
         root = infer_folder(tree, names, split, expected, (own,), masks + exports)
         if root.is_evident and root.home == own:
             return replace(root, trusted=tuple(expected))

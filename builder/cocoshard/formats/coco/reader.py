@@ -69,7 +69,7 @@ class CocoReader:
 def scan_ahead(entry: Entry) -> None:
     """Have the other cores start on a JSON file while this one lists the images."""
     with suppress(CocoshardError):  # Its reading will say what is wrong.
-        if _is_json(entry.path) and (text := local_text(entry)):
+        if _is_json(entry.path) and (text := local_text(entry)) and text.is_worth_helpers():
             start_scan(text)
 
 

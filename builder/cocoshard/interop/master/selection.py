@@ -17,6 +17,7 @@ from cocoshard.files.listing import Listing, list_source
 from cocoshard.formats.coco.survey import Document
 from cocoshard.formats.registry import read_annotations
 from cocoshard.join.image_files import find_images
+from cocoshard.metadata.keys import KeyIndex
 from cocoshard.metadata.row_matching import images_of_rows
 from cocoshard.metadata.table import Table, read_table
 from cocoshard.schema.image_header import read_header
@@ -88,7 +89,8 @@ def select_rows(root: PathLike, strict: bool, storage_options: StorageOptions) -
     # An image that is listed twice has the position of its first record.
     positions = np.unique(images.items[file.path], return_index=True)[1]
     causes = {problem.image_id: Code(problem.code) for problem in reversed(problems)}
-    for record, fits in enumerate(images_of_rows(table, images, np.arange(len(images.ids)))):
+    index = KeyIndex(images, np.arange(len(images.ids)))
+    for record, fits in enumerate(images_of_rows(table, images, index)):
         if not fits:
             selection.skip(record, Code.METADATA_UNMATCHED_ROW, f"is not in {ANNOTATIONS}")
             continue
