@@ -283,12 +283,21 @@ def test_an_output_may_have_any_name(shared_sample, tmp_path, name):
 
 
 def test_a_script_needs_no_main_guard_for_worker_processes(sample, shared_dataset, out):
-    pad(sample / "annotations/instances_train.json", 7 << 20)  # Enough to be worth a process.
-    script = (
-        "import sys, cocoshard\n"
-        "sys.addaudithook(lambda event, about: event == 'open' and print(about[0]))\n"
-        "cocoshard.build(*sys.argv[1:], workers=3)\n"
-    )
+    script = """
+import sys, threading, cocoshard
+from cocoshard.pipeline import local_runner
+
+local_runner._WORTH_A_PROCESS, one_is_done = 0, threading.Event()
+
+def watch(event, about):  # This process reads no image until a helper has finished a shard.
+    if event == "os.rename" and about[0].endswith("parquet"):
+        one_is_done.set()
+    if event == "open" and str(about[0]).endswith(".jpg"):
+        print(about[0], one_is_done.wait(120))
+
+sys.addaudithook(watch)
+cocoshard.build(*sys.argv[1:], workers=3)
+"""
     (out.parent / "script.py").write_text(script)
     done = subprocess.run(
         [sys.executable, out.parent / "script.py", sample, out],

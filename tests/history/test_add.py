@@ -72,7 +72,7 @@ def test_exports_that_reuse_ids_and_names_keep_their_own_objects(week, out):
 def test_new_images_leave_the_old_shards_unread(week, out, monkeypatch):
     cocoshard.add(out, week("w1", 1, 2, 3), max_shard_size=1)
     before = snapshot(out / "data")
-    monkeypatch.setattr(ShardReader, "_open", None)
+    monkeypatch.setattr(ShardReader, "__init__", None)
     result = cocoshard.add(out, week("w2", 4))
     assert (result.shards_written, result.shards_reused) == (1, 3)
     assert before.items() < snapshot(out / "data").items()

@@ -53,7 +53,7 @@ def test_the_command_builds_on_a_cluster(cluster, shared_sample, shared_dataset,
 def test_an_add_merges_old_and_new_rows_on_a_cluster(cluster, bucket, tmp_path, monkeypatch):
     options = {"storage_options": bucket.options, "scheduler": cluster[0]}
     cocoshard.add(bucket.url("out"), write_week(tmp_path / "w1", [Shot(1), Shot(2)]), **options)
-    monkeypatch.setattr(ShardReader, "_open", None)  # The client must read no shard.
+    monkeypatch.setattr(ShardReader, "__init__", None)  # The client must read no shard.
     later = write_week(tmp_path / "w2", [Shot(2, [("owl", 5)]), Shot(3)])
     cocoshard.add(bucket.url("out"), later, **options)
     seen = seen_in(bucket.download("out", tmp_path / "out"))
