@@ -93,8 +93,10 @@ class Bench:
         self.runs.clear()
 
     def rivals(self, source: Path) -> None:
-        self.build("textbook builder", (*BASELINE, "generator"), source)
-        self.build("one-off script", (*BASELINE, "script"), source)
+        # The machine's speed drifts, so `build` also runs straight after each of the two.
+        for title, way in (("textbook builder", "generator"), ("one-off script", "script")):
+            self.build(title, (*BASELINE, way), source)
+            self.build("`build`", (*COCOSHARD, "build"), source)
         self.build("plain copy", (*BASELINE, "copy"), source)
         self.build("`download_and_prepare`", PREPARE, source)
         master = (*COCOSHARD, "master", "--src_root", source, "--out_dir", self.out)

@@ -14,6 +14,7 @@ from cocoshard.dataset.manifest import Format
 
 # Far below the 300 MB that the Hub's viewer will scan, and enough for dictionaries to pay.
 ROW_GROUP_BYTES = 16 << 20
+_PAGE_BYTES = 1 << 20
 # These hardly repeat, so a dictionary would cost time and room.
 _DISTINCT = {"image_id", "file_name", "image.path"} | {
     f"objects.{member}.list.element" for member in ("id", "rle")
@@ -65,7 +66,7 @@ class _ParquetWriter:
         self._writer = self._writer or self._open(table)
         if table.num_rows:
             with copying_huge() if is_huge else nullcontext():
-                self._writer.write_table(table)
+                self._writer.write_table(_in_pages(table))
 
     def close(self) -> None:
         try:
@@ -73,6 +74,16 @@ class _ParquetWriter:
         finally:
             if self._writer:
                 self._writer.close()
+
+
+def _in_pages(table: pa.Table) -> pa.Table:
+    """A page can end where a chunk does. It is copied twice, and so should fit in the cache."""
+    if "image" not in table.schema.names:
+        return table
+    images, place = table["image"], table.schema.get_field_index("image")
+    step = max(1, len(images) * _PAGE_BYTES // max(1, images.nbytes))
+    chunks = [own.slice(n, step) for own in images.chunks for n in range(0, len(own), step)]
+    return table.set_column(place, table.field(place), pa.chunked_array(chunks, images.type))
 
 
 @contextmanager

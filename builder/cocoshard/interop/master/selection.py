@@ -12,6 +12,7 @@ from cocoshard.base.problems import Code, Problem, ignore_note
 from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, listed, shown
 from cocoshard.base.values import is_int_text
+from cocoshard.base.workers import workers
 from cocoshard.files.entries import Entry, read_entries, require_unchanged
 from cocoshard.files.listing import Listing, list_source
 from cocoshard.formats.coco.survey import Document
@@ -76,6 +77,7 @@ class Selection:
 
 
 @gc_paused()
+@workers()
 def select_rows(root: PathLike, strict: bool, storage_options: StorageOptions) -> Selection:
     listing = _list(root, storage_options)
     inputs = listing.tree.files[TABLE], listing.tree.files[ANNOTATIONS]
