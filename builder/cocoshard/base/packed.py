@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from typing_extensions import Self
 
 from cocoshard.base.spilling import SPILLED_BYTES, Spool, gathered, spilled, unload
@@ -247,6 +248,11 @@ class Lookup:
         found = np.zeros(len(self._hashes), np.bool_)
         found[self._order[1:][is_next]] = found[self._order[:-1][is_next]] = True
         return found
+
+
+def hashes_of(pieces: Iterable[Any]) -> npt.NDArray[np.uint64]:
+    """Of bytes. Unlike Python's own, these are the same in every process."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64)
 
 
 def _hashes(texts: Texts) -> Indices:

@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from cocoshard.base.curation import Condition
 from cocoshard.base.errors import DatasetError, UsageError
+from cocoshard.base.packed import Mask
 from cocoshard.base.text import nearest, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import class_names_of, schema_of
 from cocoshard.schema.fields import to_float
-from cocoshard.schema.object_lists import Mask, ObjectLists
+from cocoshard.schema.object_lists import ObjectLists
 from cocoshard.schema.widening import OBJECT_LISTS
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

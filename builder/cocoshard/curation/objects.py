@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.curation import Curation
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Mask
 from cocoshard.base.values import Record, id_text, without
 from cocoshard.curation.classes import Home, Merges, new_name
 from cocoshard.schema.arrays import indices
 from cocoshard.schema.extra import RowExtra, edit_object_extra, edit_patches
 from cocoshard.schema.fields import to_int
 from cocoshard.schema.image_header import open_any_size
-from cocoshard.schema.object_lists import Mask, ObjectLists, with_columns
+from cocoshard.schema.object_lists import ObjectLists, with_columns
 from cocoshard.schema.widening import OBJECT_LISTS, as_type
 
 

@@ -5,7 +5,7 @@ Nulls and empty lists count as 0, so a new column changes no row's hash.
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, hashes_of
 from cocoshard.base.values import EXACT_FLOAT
 from cocoshard.schema.arrays import to_values
 from cocoshard.schema.columns import ROW_COLUMNS, SOURCE_NAME
@@ -43,7 +43,7 @@ def of_cells(batch: pa.RecordBatch, key_columns: Collection[str]) -> Hashes:
 def of_annotations(batch: pa.RecordBatch, class_names: Sequence[str]) -> Hashes:
     """The order of an image's objects and captions does not count."""
     names, parts = batch.schema.names, []
-    classes = of_texts(name.encode() for name in class_names)
+    classes = hashes_of(name.encode() for name in class_names)
     for name in filter(names.__contains__, OBJECT_LISTS):
         lists = dict(zip((m.name for m in batch[name].type), batch[name].flatten(), strict=True))
         members = [
@@ -90,18 +90,18 @@ def of_values(array: pa.Array) -> Hashes:
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         return _of_lists(of_values(array.flatten()), _offsets(array))
     if kind == pa.binary():
-        return of_texts(views(array))
+        return hashes_of(views(array))
     if kind == pa.string():
         hashes = of_bytes(array.view(pa.binary()))
         if len(places := _numbers_among(array)):
             hashes[places] = of_values(array.take(places).cast(pa.float64()))
         return hashes
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-        return of_texts(str(value).lower().encode() for value in to_values(array))
+        return hashes_of(str(value).lower().encode() for value in to_values(array))
     values = array.to_numpy()
     hashes = mixed(values.astype(np.float64).view(np.uint64) + np.uint64(1))
     if pa.types.is_integer(kind) and (is_wide := np.abs(values) > EXACT_FLOAT).any():
-        hashes[is_wide] = of_texts(str(value).encode() for value in values[is_wide].tolist())
+        hashes[is_wide] = hashes_of(str(value).encode() for value in values[is_wide].tolist())
     return hashes
 
 
@@ -139,11 +139,7 @@ def _offsets(array: pa.Array) -> Indices:
 
 def of_bytes(array: pa.Array) -> Hashes:
     """For small ones, which are sooner copied than viewed."""
-    return of_texts(array.to_numpy(zero_copy_only=False))
-
-
-def of_texts(texts: Iterable[Any]) -> Hashes:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64)
+    return hashes_of(array.to_numpy(zero_copy_only=False))
 
 
 def _of_lists(items: Hashes, offsets: Indices) -> Hashes:

@@ -17,6 +17,7 @@ from cocoshard.base.progress import progress
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import digest
 from cocoshard.curation.conditions import RowFilter
+from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
@@ -24,7 +25,6 @@ from cocoshard.dataset.sources import SourceView, covered_rows, source_views
 from cocoshard.exporting.destination import Destination
 from cocoshard.exporting.safe_names import respell
 from cocoshard.exporting.sharing import (
-    FILE_COLUMNS,
     FileBytes,
     is_heavy,
     portable,
@@ -213,7 +213,7 @@ def _open_parts(
 def _restoring(
     restorer: Restorer, destination: Destination, folder: str, batch: pa.RecordBatch, split: str
 ) -> ToImages:
-    columns = (batch[name] for name in FILE_COLUMNS if name in batch.schema.names)
+    columns = (batch[name] for name in IMAGE_COLUMNS if name in batch.schema.names)
     rows = zip(*(to_values(pc.struct_field(column, "path")) for column in columns), strict=True)
     renamed = destination.renamed(folder, (path for paths in rows for path in paths if path))
     return partial(_restored, restorer.narrowed(batch, split), split, renamed)
@@ -238,7 +238,7 @@ def _columns(
         return None
     else:
         names = list(features)
-    return names if reads_images else [f"{n}.path" if n in FILE_COLUMNS else n for n in names]
+    return names if reads_images else [f"{n}.path" if n in IMAGE_COLUMNS else n for n in names]
 
 
 def _batches(

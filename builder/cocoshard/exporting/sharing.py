@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.workers import current_pool, spread
+from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.shard_reader import without_bytes
 from cocoshard.join.rows import FileRows, Rows
@@ -28,7 +29,6 @@ K = TypeVar("K")
 R = TypeVar("R")
 Hashes: TypeAlias = npt.NDArray[np.bytes_]
 
-FILE_COLUMNS = ("image", "panoptic_mask")
 # A batch with no images has many rows, which are far larger as Python values.
 _MOST_ROWS = 1024
 # With fewer images and objects, the work is done before a helper has started.
@@ -74,7 +74,7 @@ def slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 def portable(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Without its files' bytes, and copied, since a slice would pickle all that it is cut from."""
-    return pa.concat_batches([without_bytes(batch, FILE_COLUMNS)])
+    return pa.concat_batches([without_bytes(batch, IMAGE_COLUMNS)])
 
 
 def portable_files(rows: Rows) -> list[FileRows]:
@@ -95,7 +95,7 @@ class FileBytes:
     @cached_property
     def _columns(self) -> dict[str, list[bytes | None]]:
         """Not copied while the batch waits its turn."""
-        names = (name for name in FILE_COLUMNS if name in self._batch.schema.names)
+        names = (name for name in IMAGE_COLUMNS if name in self._batch.schema.names)
         columns = {name: pc.struct_field(self._batch[name], "bytes") for name in names}
         return {name: own.to_numpy(zero_copy_only=False).tolist() for name, own in columns.items()}
 

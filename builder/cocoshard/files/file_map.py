@@ -1,5 +1,6 @@
 """A source's files by their paths, with what it takes to ask of a million without a loop."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -112,7 +113,8 @@ class Files(Mapping[str, Entry]):
             own = self._places[2]
             self._by_name[name_of] = Lookup(Texts.of(map(name_of, own)) if name_of else own)
         ranges = list(map(self.under, scope))
-        found = [np.zeros(0, np.int64)]
-        for positions in map(self._by_name[name_of].candidates, names):
-            found += (positions[slice(*positions.searchsorted((r.start, r.stop)))] for r in ranges)
-        return np.unique(np.concatenate(found))
+        found = array("q")
+        for positions in filter(len, map(self._by_name[name_of].candidates, names)):
+            for start, end in (positions.searchsorted((r.start, r.stop)) for r in ranges):
+                found.frombytes(positions[start:end].tobytes())
+        return np.unique(np.frombuffer(found, np.int64))

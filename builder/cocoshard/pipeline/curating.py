@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from cocoshard.base.curation import Curation
 from cocoshard.base.errors import NothingLeftError
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Mask
 from cocoshard.base.problem_log import Problems
 from cocoshard.base.problems import Code, Problem, ignore_problem
 from cocoshard.base.progress import progress
@@ -43,7 +43,6 @@ from cocoshard.schema.labels import (
     name_of,
 )
 from cocoshard.schema.merged import with_source_name
-from cocoshard.schema.object_lists import Mask
 
 
 def keep_listed(source: Source) -> Source:

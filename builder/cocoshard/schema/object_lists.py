@@ -8,10 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Mask
 from cocoshard.schema.arrays import offsets_of, to_values
-
-Mask = npt.NDArray[np.bool_]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import xxhash
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceChangedError, SourceError
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, hashes_of
 from cocoshard.base.progress import progress
 from cocoshard.base.spilling import gathered
 from cocoshard.base.temp_folder import TempFolder
@@ -145,10 +144,6 @@ class Records:
 
 def cut(block: bytes, starts: list[int], lengths: list[int]) -> list[bytes]:
     return [block[start : start + size] for start, size in zip(starts, lengths, strict=True)]
-
-
-def hashes_of(pieces: Iterable[bytes | memoryview]) -> npt.NDArray[np.uint64]:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64)
 
 
 class JsonOpener:
