@@ -7,7 +7,7 @@ PINS ?=
 PYTEST ?=
 BENCH ?=
 # Which tests to run, by their markers. Empty for all.
-MARKS ?= not slow
+MARKS ?= not slow and not service
 
 .PHONY: demo test lint bench install
 

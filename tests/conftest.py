@@ -74,6 +74,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_endpoint" in item.fixturenames:
             item.add_marker("s3")
+        if {"s3_endpoint", "shared_hub", "browser"} & set(item.fixturenames):
+            item.add_marker("service")
         if (
             item.get_closest_marker("s3")
             or _ABOUT_LIBRARIES.fullmatch(item.path.stem)

@@ -57,6 +57,7 @@ def test_a_file_that_is_too_large(tmp_path, out, name, gib, packing):
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", fuzz.SEEDS)
 def test_mutated_input_gives_rows_or_our_error(tmp_path, reader):
     cases = itertools.islice(

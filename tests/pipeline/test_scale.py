@@ -182,6 +182,7 @@ def jobs(count, layout):
     return files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize(
     "layout",
