@@ -30,7 +30,7 @@ def as_if_large(monkeypatch):
             (brackets, "_BLOCK", 192),
             (scanning, "_CHUNK_BYTES", 250),
             (survey, "_PART_BYTES", 600),
-            (json_text, "_WORTH_HELPERS", 0),
+            (json_text, "WORTH_HELPERS", 0),
             (spilling, "SPILLED_BYTES", 64),
             (packed, "SPILLED_BYTES", 64),
             (packed, "_LOT", 7),

@@ -252,7 +252,7 @@ class Lookup:
 
 def hashes_of(pieces: Iterable[Any]) -> npt.NDArray[np.uint64]:
     """Of bytes. Unlike Python's own, these are the same in every process."""
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64)
+    return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, pieces)), ">u8").astype(np.uint64)
 
 
 def _hashes(texts: Texts) -> Indices:

@@ -32,6 +32,8 @@ _PROGRAM = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
     "from cocoshard.base.workers import serve; serve(sys.argv[1])"
 )
+# A JSON file of this size takes longer to read than a helper does to start.
+WORTH_HELPERS = 8 << 20
 _PIPE_BYTES = 1 << 20
 _ADVANCE, _RESULT, _ERROR = range(3)
 
@@ -215,7 +217,11 @@ _pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 @contextmanager
 def workers(count: int | None = None) -> Iterator[Pool]:
     """What this thread spreads meanwhile may use `count` cores, or all that there is room for."""
-    token = _pool.set(pool := Pool(count or available_workers()))
+    count = count or available_workers()
+    if (pool := _pool.get()) and pool.count == count:
+        yield pool
+        return
+    token = _pool.set(pool := Pool(count))
     try:
         yield pool
     finally:

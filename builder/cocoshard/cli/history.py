@@ -1,13 +1,18 @@
 """The commands that make a dataset's versions, and those that show and undo them."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import click
 
 import cocoshard
+from cocoshard.base.options import worker_count
 from cocoshard.base.text import counted, human_size, listed
+from cocoshard.base.workers import WORTH_HELPERS, workers
 from cocoshard.cli.grouping import Command
 from cocoshard.cli.options import common_options, writing_options
 from cocoshard.cli.printing import class_table, problem_count, rows_by_split, show, warn
@@ -40,7 +45,21 @@ def build(as_json: bool, **options: Any) -> None:
       cocoshard build out out --rename sqare=square
       cocoshard build out s3://bucket/coco
     """
-    _show_build("Built", cocoshard.build(**options), as_json, options["quiet"])
+    with workers(worker_count(options["workers"])) as pool:
+        if _looks_large(options["source"]):  # Then a helper does its imports beside this one's.
+            pool.start(1, "cocoshard.pipeline.shard_task")
+        result = cocoshard.build(**options)
+    _show_build("Built", result, as_json, options["quiet"])
+
+
+def _looks_large(source: str) -> bool:
+    """By a glance at where COCO files usually are, since a folder may hold a million images."""
+    for folder in (source, os.path.join(source, "annotations")):
+        with suppress(OSError, ValueError), os.scandir(folder) as entries:
+            texts = (entry for entry in islice(entries, 100) if entry.name.endswith(".json"))
+            if any(entry.stat().st_size >= WORTH_HELPERS for entry in texts):
+                return True
+    return False
 
 
 @click.command(cls=Command)

@@ -14,7 +14,7 @@ from cocoshard.dataset.manifest import Format
 
 # Far below the 300 MB that the Hub's viewer will scan, and enough for dictionaries to pay.
 ROW_GROUP_BYTES = 16 << 20
-_PAGE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18
 # These hardly repeat, so a dictionary would cost time and room.
 _DISTINCT = {"image_id", "file_name", "image.path"} | {
     f"objects.{member}.list.element" for member in ("id", "rle")
@@ -81,7 +81,7 @@ def _in_pages(table: pa.Table) -> pa.Table:
     if "image" not in table.schema.names:
         return table
     images, place = table["image"], table.schema.get_field_index("image")
-    step = max(1, len(images) * _PAGE_BYTES // max(1, images.nbytes))
+    step = max(1, len(images) * _CHUNK_BYTES // max(1, images.nbytes))
     chunks = [own.slice(n, step) for own in images.chunks for n in range(0, len(own), step)]
     return table.set_column(place, table.field(place), pa.chunked_array(chunks, images.type))
 
@@ -114,7 +114,7 @@ def write_batches(
 def measure(file: IO[bytes]) -> tuple[int, str]:
     """A file's size and checksum."""
     hasher, size = xxhash.xxh3_128(), 0
-    while block := file.read(1 << 20):
+    while block := file.read(1 << 18):
         hasher.update(block)
         size += len(block)
     return size, hasher.hexdigest()

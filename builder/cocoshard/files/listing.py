@@ -15,7 +15,7 @@ from cocoshard.base.packed import Texts
 from cocoshard.base.progress import progress
 from cocoshard.base.split_names import split_name
 from cocoshard.base.urls import without_secrets
-from cocoshard.base.workers import current_pool
+from cocoshard.base.workers import WORTH_HELPERS, current_pool
 from cocoshard.files.archive import Archive
 from cocoshard.files.cache import TAR_SUFFIXES, download, repack_tar
 from cocoshard.files.entries import Entries, Entry
@@ -26,7 +26,6 @@ from cocoshard.storage.store import Stat
 _FILE_SUFFIXES = (".zip", ".json", ".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", *TAR_SUFFIXES)
 # What file managers rewrite when a folder is only looked at.
 _VIEW_SETTINGS = (".DS_Store", "Thumbs.db", "ehthumbs.db", "desktop.ini", ".directory")
-_LARGE_BYTES = 8 << 20
 
 
 @dataclass
@@ -169,7 +168,7 @@ class _Lister:
             nonlocal count
             if not (count := count + 1) % 1000:
                 advance(1000)
-            if entry.size >= _LARGE_BYTES:
+            if entry.size >= WORTH_HELPERS:
                 self.on_large(entry)
 
         with progress("Listing", unit="file") as advance, current_pool().occupied():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from cocoshard.join.rows import FileRows, Rows
 from cocoshard.pipeline.carrying import carried, read_rows
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.schema import captions, objects, panoptic
-from cocoshard.schema.arrays import image_array, indices
+from cocoshard.schema.arrays import ImageColumn, indices
 from cocoshard.schema.columns import Kind, RowSchema, SourceFile
 from cocoshard.schema.extra import note_places
 from cocoshard.schema.fields import parse_record
@@ -29,11 +30,20 @@ from cocoshard.schema.matching import Part
 from cocoshard.schema.object_readers import read_objects
 from cocoshard.schema.polygons import Polygons
 
-# Each batch has a fixed cost. Beside that, its decoded JSON should stay in the processor's cache,
-# so that counts for more than its images do.
-_BATCH_BYTES = 10 << 20
-_JSON_WEIGHT = 4
-_ROW_WEIGHT = 3500
+# A batch has a fixed cost of several milliseconds, so one of photographs is a whole row group.
+# Its decoded JSON should stay in the processor's cache, so that counts for more than images do.
+_BATCH_BYTES = 20 << 20
+_JSON_WEIGHT = 7
+_ROW_WEIGHT = 4000
+
+
+class _Images(NamedTuple):
+    """Of the rows whose file is an image."""
+
+    kept: Indices
+    rows: list[RowImage]
+    files: ImageColumn
+    masks: list[tuple[bytes, str] | None]
 
 
 def to_batches(
@@ -90,24 +100,19 @@ def _converted(
     for positions in np.split(np.arange(len(rows)), cuts):
         with gc_paused():
             part = rows.take(positions)
-            kept, image_files, masks = _read_images(part, contents, report)
-            part = part if len(kept) == len(part) else part.take(indices(kept))
-            batch = _to_batch(part, image_files, masks, conversion, report) if kept else None
-            del image_files, masks  # The batch has its own copy.
+            images = _read_images(part, contents, conversion, report)
+            kept = images.kept
+            part = part if len(kept) == len(part) else part.take(kept)
+            batch = _to_batch(part, images, conversion, report) if len(kept) else None
+            del images
         advance(len(positions))
         if batch is not None:
             yield positions[kept], batch
+        del batch  # Or it would be in memory beside the next.
 
 
-def _to_batch(
-    rows: Rows,
-    image_files: Sequence[tuple[bytes, Header]],
-    masks: Sequence[tuple[bytes, str] | None],
-    conversion: Conversion,
-    report: Report,
-) -> pa.RecordBatch:
-    schema = conversion.schema
-    images = _row_images(rows, image_files, conversion, report)
+def _to_batch(rows: Rows, read: _Images, conversion: Conversion, report: Report) -> pa.RecordBatch:
+    schema, images = conversion.schema, read.rows
     polygons = Polygons()
     parts = _annotation_parts(rows, schema, polygons)
     labels = {name: index for index, name in enumerate(conversion.class_names)}
@@ -115,7 +120,7 @@ def _to_batch(
     columns = {
         "image_id": pa.array(list(rows.ids), schema.image_id),
         "file_name": rows.names.array.cast(pa.string()),
-        "image": image_array([image.data for image in images], paths),
+        "image": read.files.finish(paths),
         "width": pa.array([image.width for image in images], pa.int32()),
         "height": pa.array([image.height for image in images], pa.int32()),
         "objects": objects.to_column(
@@ -127,7 +132,7 @@ def _to_batch(
         columns |= captions.to_columns(schema, parts[Kind.CAPTION], images)
     if schema.segments is not None:
         columns |= panoptic.to_columns(
-            schema.segments, parts[Kind.PANOPTIC], images, masks, labels, report
+            schema.segments, parts[Kind.PANOPTIC], images, read.masks, labels, report
         )
     for key in schema.image_extras:
         columns[key.name] = pa.array([image.cell.get(key.name) for image in images], key.type)
@@ -138,30 +143,37 @@ def _to_batch(
 
 
 def _read_images(
-    rows: Rows, contents: Iterator[bytes] | None, report: Report
-) -> tuple[list[int], list[tuple[bytes, Header]], list[tuple[bytes, str] | None]]:
-    if contents is None:
-        return list(range(len(rows))), [(b"", Header(1, 1))] * len(rows), [None] * len(rows)
-    kept, image_files = [], []
+    rows: Rows, contents: Iterator[bytes] | None, conversion: Conversion, report: Report
+) -> _Images:
+    listings, roles = _listings(rows, conversion.schema)
+    files = ImageColumn(int(rows.image_files.sizes.sum()) if contents else 0)
+    kept, images = [], []
     masks: list[tuple[bytes, str] | None] = []
-    for row, mask_entry in enumerate(rows.masks):
-        data = next(contents)
-        mask = mask_entry and (next(contents), as_unicode(mask_entry.path))
-        if (header := read_header(data)) is None:
+    columns = (rows.ids, rows.names, rows.source_splits, rows.metadata_keys, rows.masks, listings)
+    for row, (image_id, name, split, key, mask_entry, listed) in enumerate(
+        zip(*columns, strict=True)
+    ):
+        data = next(contents) if contents else b""
+        mask = (next(contents), as_unicode(mask_entry.path)) if contents and mask_entry else None
+        if (header := read_header(data) if contents else Header(1, 1)) is None:
             message = f"is left out: {shown(rows.image_files[row].path)} is {unreadable_kind(data)}"
             report(_problem(rows, row, Code.UNREADABLE_IMAGE, message))
             continue
         if mask and read_header(mask[0]) is None:
-            report(
-                _problem(
-                    rows, row, Code.MISSING_MASK, f"has no mask: {shown(mask[1])} is not an image"
-                )
-            )
+            message = f"has no mask: {shown(mask[1])} is not an image"
+            report(_problem(rows, row, Code.MISSING_MASK, message))
             mask = None
+        image, data = to_row(
+            image_id, name, listed, roles[split], data, header, conversion.exif, report
+        )
+        if split != conversion.home_split:
+            image.extra.source_split = split
+        image.extra.metadata_key = key
+        files.add(data)
         kept.append(row)
-        image_files.append((data, header))
+        images.append(image)
         masks.append(mask)
-    return kept, image_files, masks
+    return _Images(indices(kept), images, files, masks)
 
 
 def _problem(rows: Rows, row: int, code: Code, message: str) -> Problem:
@@ -170,26 +182,19 @@ def _problem(rows: Rows, row: int, code: Code, message: str) -> Problem:
     return Problem(code, file.path, image_id, f"image {image_id} {message}", file.split, image_id)
 
 
-def _row_images(
-    rows: Rows, image_files: Sequence[tuple[bytes, Header]], conversion: Conversion, report: Report
-) -> list[RowImage]:
-    reader = image_reader(conversion.schema)
-    listings: list[list[tuple[SourceFile, Record]]] = [[] for _ in image_files]
+def _listings(
+    rows: Rows, schema: RowSchema
+) -> tuple[list[list[tuple[SourceFile, Record]]], dict[str, list[str]]]:
+    """Each image's record in each file that lists it, and the roles of each split's files."""
+    reader = image_reader(schema)
+    listings: list[list[tuple[SourceFile, Record]]] = [[] for _ in range(len(rows))]
     roles: dict[str, list[str]] = {}
     for part in rows.files:
         roles.setdefault(part.file.split, []).append(part.file.role)
         records = reader.read(part.images.read(), part.file.path) if len(part.images) else []
         for row, record in zip(part.image_rows.tolist(), records, strict=True):
             listings[row].append((part.file, record))
-    images = []
-    columns = (rows.ids, rows.names, rows.source_splits, rows.metadata_keys, listings, image_files)
-    for image_id, name, split, key, listed, (data, header) in zip(*columns, strict=True):
-        image = to_row(image_id, name, listed, roles[split], data, header, conversion.exif, report)
-        if split != conversion.home_split:
-            image.extra.source_split = split
-        image.extra.metadata_key = key
-        images.append(image)
-    return images
+    return listings, roles
 
 
 def _annotation_parts(rows: Rows, schema: RowSchema, polygons: Polygons) -> dict[Kind, list[Part]]:

@@ -168,10 +168,11 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
                 indexer.add(batch)
                 if sheet_rows:
                     sheet_rows.add(batch)
-                for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                    values.add(name, column)
+                for name in batch.schema.names:
+                    values.add(name, batch[name])
                 for writer in writers:
                     writer.write_batch(batch)
+                del batch  # Or it would be in memory beside the next.
         content = values.hexdigest()
         files = dict(plan.old_files) if content == plan.old_digest else {}
         for form in plan.formats if counts.rows else ():

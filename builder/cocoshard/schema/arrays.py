@@ -24,24 +24,38 @@ def offsets_of(lengths: Iterable[int]) -> pa.Array:
     return pa.array(np.fromiter(accumulate(lengths, initial=0), np.int32))
 
 
+class ImageColumn:
+    """Files of up to `size` bytes in all, each copied once, while it is in the cache."""
+
+    def __init__(self, size: int) -> None:
+        self._spool = Spool(np.uint8) if size >= HUGE_BYTES else None
+        self._room = np.empty(0 if self._spool else size, np.uint8).data
+        self._bounds = [0]
+
+    def add(self, data: bytes) -> None:
+        start = self._bounds[-1]
+        self._bounds.append(end := start + len(data))
+        if self._spool:
+            self._spool.add(np.frombuffer(data, np.uint8))
+        else:
+            self._room[start:end] = data
+
+    def finish(self, paths: Sequence[str | None]) -> pa.StructArray:
+        content = self._spool.finish() if self._spool else self._room
+        buffers = [None, pa.py_buffer(np.array(self._bounds, np.int32)), pa.py_buffer(content)]
+        data = pa.Array.from_buffers(pa.binary(), len(paths), buffers)
+        return pa.StructArray.from_arrays([data, pa.array(paths, pa.string())], fields=list(IMAGE))
+
+
 def image_array(contents: Sequence[bytes | None], paths: Sequence[str | None]) -> pa.StructArray:
-    if None in contents:
+    present = [data for data in contents if data is not None]
+    if len(present) < len(contents):
         pairs = zip(contents, paths, strict=True)
         return pa.array([data and {"bytes": data, "path": path} for data, path in pairs], IMAGE)
-    # One copy of the bytes; `pa.array` makes several as its buffer grows.
-    present: Any = contents
-    buffers = [None, offsets_of(map(len, present)).buffers()[1], pa.py_buffer(_joined(present))]
-    data = pa.Array.from_buffers(pa.binary(), len(contents), buffers)
-    return pa.StructArray.from_arrays([data, pa.array(paths, pa.string())], fields=list(IMAGE))
-
-
-def _joined(contents: Sequence[bytes]) -> Any:
-    if sum(map(len, contents)) < HUGE_BYTES:
-        return b"".join(contents)
-    spool = Spool(np.uint8)
-    for data in contents:
-        spool.add(np.frombuffer(data, np.uint8))
-    return spool.finish()
+    column = ImageColumn(sum(map(len, present)))
+    for data in present:
+        column.add(data)
+    return column.finish(paths)
 
 
 def to_values(array: pa.Array) -> list[Any]:

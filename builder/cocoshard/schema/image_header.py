@@ -31,7 +31,10 @@ _UNREADABLE_KINDS = {
     rb"\s*(?i:<!doctype html|<html)": "a web page, as a failed download leaves; fetch it again",
     rb"\xff\xd8\xff|\x89PNG": "damaged or cut off in its header, or of a rare kind; save it again",
 }
-_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_JPEG_SEGMENT = struct.Struct(">HH").unpack_from
+_JPEG_SCAN, _JPEG_EXIF_OR_XMP = 0xFFDA, 0xFFE1
+_JPEG_FRAMES = frozenset(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
+_JPEG_PASSED = frozenset(range(0xFFC0, 0xFFFF)) - {_JPEG_SCAN, _JPEG_EXIF_OR_XMP}
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_ORIENTATION_TEXT = re.compile(
     rb"Orientation|^Raw profile type exif|^exif\0|^XML:com.adobe.xmp\0\x01"
@@ -82,16 +85,14 @@ def unreadable_kind(data: bytes) -> str:
 
 def _plain_jpeg(data: bytes) -> Header | None:
     position, last, header = 2, len(data) - 10, None
-    while position < last and data[position] == 0xFF:
-        marker = data[position + 1]
-        if marker == 0xDA:
-            return header
+    while position < last:
+        marker, length = _JPEG_SEGMENT(data, position)
         if marker in _JPEG_FRAMES:
             bits, height, width, channels = struct.unpack_from(">BHHB", data, position + 4)
             header = Header(width, height) if bits == 8 and channels in (1, 3, 4) else None
-        elif marker in (0xE1, 0xFF) or marker < 0xC0:  # EXIF, XMP or something odd.
-            return None
-        position += 2 + (data[position + 2] << 8 | data[position + 3])
+        elif marker not in _JPEG_PASSED:
+            return header if marker == _JPEG_SCAN else None
+        position += 2 + length
     return None
 
 

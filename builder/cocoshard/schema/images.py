@@ -28,7 +28,6 @@ class RowImage:
     id: Any
     name: str
     file: SourceFile
-    data: bytes
     width: int
     height: int
     cell: Record
@@ -79,8 +78,8 @@ def to_row(
     header: Header,
     exif: Exif,
     report: Report,
-) -> RowImage:
-    """`listings` holds the image's record in each file that lists it."""
+) -> tuple[RowImage, bytes]:
+    """And the bytes to store. `listings` holds the image's record in each file that lists it."""
     file, first = listings[0]
     if (
         header.orientation == 1
@@ -92,12 +91,12 @@ def to_row(
         and len(listings) == len(usual_roles)
         and (len(listings) == 1 or _are_one_each(listings))
     ):
-        row = RowImage(image_id, name, file, data, header.width, header.height, first, RowExtra())
+        row = RowImage(image_id, name, file, header.width, header.height, first, RowExtra())
     else:
         cell = merged(record for _, record in listings)
-        row = RowImage(image_id, name, file, data, *header.displayed, cell, RowExtra())
+        row = RowImage(image_id, name, file, *header.displayed, cell, RowExtra())
         row.label_file = label_file_in(first)
-        _fit_orientation(row, header, exif, report)
+        data = _fit_orientation(row, data, header, exif, report)
         cell.update(id=image_id, file_name=name, width=row.width, height=row.height)
         patches = image_patches(cell, [(source.role, record) for source, record in listings])
         row.extra.image = unless_usual(patches, usual_roles)
@@ -107,7 +106,7 @@ def to_row(
             "decode it unless PIL.Image.MAX_IMAGE_PIXELS is raised"
         )
         report(row.problem(Code.OVERSIZED_IMAGE, message))
-    return row
+    return row, data
 
 
 def _are_one_each(listings: Sequence[tuple[SourceFile, Record]]) -> bool:
@@ -115,7 +114,9 @@ def _are_one_each(listings: Sequence[tuple[SourceFile, Record]]) -> bool:
     return len({file for file, record in listings if record == first}) == len(listings)
 
 
-def _fit_orientation(row: RowImage, header: Header, exif: Exif, report: Report) -> None:
+def _fit_orientation(
+    row: RowImage, data: bytes, header: Header, exif: Exif, report: Report
+) -> bytes:
     """Make the decoded image sit under its boxes, or say why it may not."""
     declared = (row.cell.get("width"), row.cell.get("height"))
     stored = (header.width, header.height)
@@ -123,8 +124,8 @@ def _fit_orientation(row: RowImage, header: Header, exif: Exif, report: Report) 
         sizes_tell = stored != header.displayed and declared in (stored, header.displayed)
         about = f"{shown(row.name)} has EXIF orientation {header.orientation}"
         if exif == "stored" or (exif == "auto" and sizes_tell and declared == stored):
-            if upright := without_orientation(row.data, header):
-                row.data, row.extra.exif = upright
+            if upright := without_orientation(data, header):
+                data, row.extra.exif = upright
                 row.width, row.height = stored
             else:
                 message = f"{about} in a form that cannot be switched off; it will decode turned"
@@ -141,6 +142,7 @@ def _fit_orientation(row: RowImage, header: Header, exif: Exif, report: Report) 
             f"{declared[0]} x {declared[1]}"
         )
         report(row.problem(Code.SIZE_MISMATCH, message))
+    return data
 
 
 def implied_record(row: Record, extra_keys: Sequence[str]) -> Record:

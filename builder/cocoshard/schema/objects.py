@@ -1,7 +1,7 @@
 """Object annotations as the `objects` column, and back. Panoptic segments use it too."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress, count, repeat
+from itertools import compress, count, repeat
 from operator import contains, not_
 from typing import Any
 
@@ -52,23 +52,20 @@ def to_column(
     report: Report,
     polygons: Polygons,
 ) -> pa.StructArray:
-    for part in parts:
-        if not isinstance(part.records, PlainObjects):
-            convert_boxes(part, images)
-    found = match_objects(parts)
-    for row, first, later in conflicts(parts, found):
-        message = (
-            f"image {images[row].id} has objects that differ from those in {first.path}; the row "
-            "has those of both, so name only the newer file if one corrects the other"
-        )
-        report(images[row].problem(Code.CONFLICTING_ANNOTATION, message, later))
-    rows, types = indices(found.rows), schema.item_types()
+    types = schema.item_types()
     blanks = {name: _BLANKS.get(name) for name in types if name not in _NOT_IN_RECORDS}
     # Most objects are simply their record, and go from record to column without Python code.
-    columns = {name: _values(found.records, name, blank) for name, blank in blanks.items()}
+    if parts and isinstance(plain := parts[0].records, PlainObjects):
+        found, unusual = match_objects(parts), plain.unusual
+        columns = {name: plain.values(name) for name in blanks}
+    else:
+        found = _matched(parts, images, report)
+        columns = {name: _values(found.records, name, blank) for name, blank in blanks.items()}
+        unusual = _unusual(schema, kind, found, [part.file for part in parts], columns)
+    rows = indices(found.rows)
     columns |= {"rle": [None] * len(rows), "extra": [None] * len(rows)}
     places = _places_in_row(rows)
-    for index in _unusual(schema, kind, found, [part.file for part in parts], columns):
+    for index in unusual:
         sources = [(found.files[index], found.records[index]), *found.repeats.get(index, ())]
         image, records = images[found.rows[index]], [record for _, record in sources]
         if not (polygons.unite(records) and "bbox" in records[0] and "area" in records[0]):
@@ -82,10 +79,11 @@ def to_column(
             columns[name][index] = cell.get(name, blank)
     pairs = zip(found.files, columns["category_id"], strict=True)
     columns["category"] = [labels[file.class_names[category_id]] for file, category_id in pairs]
-    makers = {"segmentation": polygons.column, "bbox": _boxes}
     arrays = {
-        name: makers[name](columns[name]) if name in makers else pa.array(columns[name], item_type)
-        for name, item_type in types.items()
+        name: polygons.column(columns[name])
+        if name == "segmentation"
+        else pa.array(columns[name], item)
+        for name, item in types.items()
     }
     _check(arrays, columns["id"], found, rows, images, report)
     if (rows[1:] < rows[:-1]).any():
@@ -96,15 +94,20 @@ def to_column(
     return pa.StructArray.from_arrays(lists, list(arrays))
 
 
-def _boxes(boxes: Any) -> pa.Array:
-    if not isinstance(boxes, np.ndarray):
-        boxes = np.fromiter(chain.from_iterable(boxes), np.float64, 4 * len(boxes))
-    return pa.FixedSizeListArray.from_arrays(pa.array(boxes.ravel()), 4)
+def _matched(parts: Sequence[Part], images: Sequence[RowImage], report: Report) -> Objects:
+    for part in parts:
+        convert_boxes(part, images)
+    found = match_objects(parts)
+    for row, first, later in conflicts(parts, found):
+        message = (
+            f"image {images[row].id} has objects that differ from those in {first.path}; the row "
+            "has those of both, so name only the newer file if one corrects the other"
+        )
+        report(images[row].problem(Code.CONFLICTING_ANNOTATION, message, later))
+    return found
 
 
-def _values(records: Sequence[Record], key: str, blank: Any = None) -> Any:
-    if isinstance(records, PlainObjects):
-        return records.values(key)
+def _values(records: Sequence[Record], key: str, blank: Any = None) -> list[Any]:
     return list(map(dict.get, records, repeat(key), repeat(blank)))
 
 
@@ -123,9 +126,7 @@ def _unusual(
     columns: dict[str, list[Any]],
 ) -> list[int]:
     """The objects that need something derived, or an `extra`."""
-    records: Sequence[Record] = found.records
-    if isinstance(records, PlainObjects):
-        return records.unusual
+    records = found.records
     tests: list[Iterable[Any]] = [map(contains, records, repeat(NOTES))]
     for name in ("id", "bbox", "area", "iscrowd"):
         if None in columns[name]:

@@ -9,11 +9,10 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from cocoshard.base.values import Record
 from cocoshard.schema.fields import Field, RecordReader, is_struct_key, struct_type
-from cocoshard.schema.polygons import KEY, Polygons, decode_polygons
+from cocoshard.schema.polygons import KEY, Polygons
 
 _REQUIRED = ("id", "image_id", "category_id", "bbox", "area", "iscrowd", KEY)
 
@@ -22,8 +21,7 @@ class PlainReader:
     def __init__(self, fields: Mapping[str, Field], has_polygons: bool) -> None:
         self.general, self.has_polygons = RecordReader(fields), has_polygons
         self.members = {key: f"f{n}" for n, key in enumerate(fields) if is_struct_key(key)}
-        raw = ("bbox", KEY) if has_polygons else ("bbox",)
-        unparsed = {key: fields[key]._replace(plain=msgspec.Raw) for key in raw}
+        unparsed = {KEY: fields[KEY]._replace(plain=msgspec.Raw)} if has_polygons else {}
         struct = struct_type({**fields, **unparsed}, _REQUIRED)
         self._decoder = msgspec.json.Decoder(list[struct])  # type: ignore[valid-type]
 
@@ -32,15 +30,9 @@ class PlainReader:
             structs = self._decoder.decode(b",".join(texts).join((b"[", b"]")))
         except (msgspec.DecodeError, UnicodeError):
             return None
-        # The boxes together have the shape of one object's polygons.
-        text = b",".join(map(attrgetter(self.members["bbox"]), structs)).join((b"[", b"]"))
-        boxes = decode_polygons([text])[0].values
-        if len(boxes) != len(texts) or (np.diff(boxes.offsets.to_numpy()) != 4).any():
-            return None
         found = PlainObjects(self, structs, texts, file_name)
-        found.columns["bbox"] = boxes.values.to_numpy().reshape(-1, 4).copy()
         if self.has_polygons:
-            found.columns[KEY], odd = polygons.add(found.values(KEY))
+            found.polygons, odd = polygons.add(found.values(KEY))
             found.unusual = odd.tolist()
         return found
 
@@ -52,7 +44,8 @@ class PlainObjects(Sequence[Record]):
         self, reader: PlainReader, structs: list[Any], texts: list[bytes], file_name: str
     ) -> None:
         self._reader, self._structs, self._texts, self._name = reader, structs, texts, file_name
-        self.columns: dict[str, Any] = {}
+        # The number in `Polygons` of each one's, if the schema has any.
+        self.polygons: list[int] | None = None
         # Those whose items in the columns mean nothing.
         self.unusual: list[int] = []
 
@@ -62,13 +55,13 @@ class PlainObjects(Sequence[Record]):
     def __getitem__(self, place: int) -> Record:  # type: ignore[override]
         return self._reader.general.read_one(self._texts[place], self._name)
 
-    def values(self, key: str) -> Any:
+    def values(self, key: str) -> list[Any]:
         """Each record's, or None."""
-        if key in self.columns:
-            return self.columns[key]
+        if key == KEY and self.polygons is not None:
+            return self.polygons
         if key not in self._reader.members:
             return [None] * len(self)
         values = list(map(attrgetter(self._reader.members[key]), self._structs))
         if key in _REQUIRED:
             return values
-        return msgspec.to_builtins([None if own is msgspec.UNSET else own for own in values])
+        return msgspec.to_builtins([None if own is msgspec.UNSET else own for own in values])  # type: ignore[no-any-return]

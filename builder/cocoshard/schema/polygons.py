@@ -115,14 +115,15 @@ class Polygons:
 
 def decode_polygons(texts: list[Any]) -> tuple[pa.Array, Mask, Mask]:
     """Of valid JSON texts: those that are plain polygons, which they are, and which are `[]`."""
-    lengths = indices(map(len, texts))
-    firsts = np.frombuffer(b"".join(texts), np.uint8)[np.cumsum(lengths) - lengths]
+    lengths, whole = indices(map(len, texts)), memoryview(b",".join([b"", *texts, b""]))
+    commas = np.append(0, np.cumsum(lengths + 1))
+    firsts = np.frombuffer(whole, np.uint8)[commas[:-1] + 1]
     is_empty = (firsts == _OPEN) & (lengths == 2)
     is_read = (firsts == _OPEN) & ~is_empty
     while len(chosen := np.flatnonzero(is_read)):
-        found = _decode(
-            bytearray(b",").join([*compress(texts, is_read.tolist()), b""]), lengths[chosen]
-        )
+        runs = commas[np.flatnonzero(np.diff(is_read, prepend=False, append=False))]
+        pieces = [whole[start:end] for start, end in runs.reshape(-1, 2).tolist()]
+        found = _decode(bytearray().join([*pieces, b","]), lengths[chosen])
         if isinstance(found, pa.Array):
             return found, is_read, is_empty
         is_read[chosen[found]] = False
@@ -130,7 +131,7 @@ def decode_polygons(texts: list[Any]) -> tuple[pa.Array, Mask, Mask]:
 
 
 def _decode(text: bytearray, lengths: Indices) -> pa.Array | Indices:
-    """Of lists that are each followed by a comma: their polygons, or which of them are others."""
+    """Of lists that each stand between commas: their polygons, or which of them are others."""
     data = np.frombuffer(text, np.uint8)
     # Above the digits lie the brackets, and the letters of exponents, `null` and the like.
     brackets = np.flatnonzero(data > ord("9"))
@@ -156,38 +157,36 @@ def _decode(text: bytearray, lengths: Indices) -> pa.Array | Indices:
     )
     if is_odd.any():
         return owners[is_odd]
-    commas = np.flatnonzero(data == ord(","))
-    ends_polygon = ~opens & (depths == 1)
-    lasts = np.searchsorted(commas, brackets[ends_polygon])
-    numbers = _numbers(text, commas, brackets, lasts, brackets[ends_polygon])
-    firsts, polygons_before = np.append(0, lasts + 1), np.cumsum(starts_polygon)[starts_list]
+    numbers, ends = _numbers(text, brackets, brackets[~opens & (depths == 1)])
+    firsts, polygons_before = np.append(0, ends), np.cumsum(starts_polygon)[starts_list]
     values = numbers.to_numpy()
     # JSON's -0 is a whole number, and so has no sign; and a float cannot hold every large one.
-    if (
-        values.view(np.int64).min() == INT64.start
-        or max(values.max(), -values.min()) >= EXACT_FLOAT
-    ):
+    # Read as unsigned, a negative number's bits are above those of any positive one.
+    if values.view(np.uint64).max() >= np.float64(EXACT_FLOAT).view(np.uint64):
         odd = np.flatnonzero((values.view(np.int64) == INT64.start) | (abs(values) >= EXACT_FLOAT))
-        return np.searchsorted(firsts[polygons_before], odd, "right") - 1
+        if len(odd):
+            return np.searchsorted(firsts[polygons_before], odd, "right") - 1
     return _lists(_lists(numbers, firsts[:-1]), polygons_before)
 
 
-def _numbers(
-    text: bytearray, commas: Indices, brackets: Indices, lasts: Indices, closings: Indices
-) -> pa.Array:
-    """Each ends at its comma, or the last of a polygon at its closing bracket.
+def _numbers(text: bytearray, brackets: Indices, closings: Indices) -> tuple[pa.Array, Indices]:
+    """The numbers, and how many there are up to each polygon's closing bracket.
 
-    What stands between two becomes leading zeros, and so the text is an array of strings as it is.
+    Each ends at its comma or at that bracket. What stands between two becomes leading zeros, and so
+    the text is an array of strings as it is.
     """
-    digits, bounds = np.frombuffer(text, np.uint8), np.append(0, commas)
-    bounds[lasts + 1] = closings
-    digits[commas] = digits[brackets] = ord("0")
+    digits = np.frombuffer(text, np.uint8)
+    bounds = np.flatnonzero(is_comma := digits == ord(","))
+    bounds[ends := np.searchsorted(bounds, closings)] = closings
+    digits += is_comma.view(np.uint8) * np.uint8(ord("0") - ord(","))
+    digits[brackets] = ord("0")
     if b"-" in text:
         signs = np.flatnonzero(digits == ord("-"))
         digits[signs] = ord("0")
         digits[bounds[np.searchsorted(bounds, signs, "right") - 1]] = ord("-")
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(digits)]
-    return pa.Array.from_buffers(pa.large_string(), len(commas), buffers).cast(pa.float64())
+    texts = pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, buffers)
+    return texts.cast(pa.float64()), ends
 
 
 def _lists(items: pa.Array, starts: Indices) -> pa.Array:

@@ -121,7 +121,8 @@ class LocalStore(Store):
                 os.close(descriptor)
             if status.st_size != size or not stamp.startswith(f"{status.st_mtime_ns}-"):
                 return None
-            return data if len(data) == size else self.read(path)
+            # One read gives 2 GiB at most, and less on some file systems.
+            return data if len(data) == size else super().read_unchanged(path, size, stamp)
         except FileNotFoundError:
             return None
         except OSError:

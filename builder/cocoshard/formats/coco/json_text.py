@@ -20,13 +20,13 @@ from cocoshard.base.spilling import gathered
 from cocoshard.base.temp_folder import TempFolder
 from cocoshard.base.text import human_size
 from cocoshard.base.values import Record
+from cocoshard.base.workers import WORTH_HELPERS
 from cocoshard.files.entries import Entry
 from cocoshard.files.tree import BLOCK_BYTES, Folder
 from cocoshard.schema.fields import parse_record
 from cocoshard.storage.faults import explained
 
 _IN_MEMORY_BYTES = 16 << 20
-_WORTH_HELPERS = 8 << 20
 
 
 class BrokenJsonError(SourceError):
@@ -54,7 +54,7 @@ class JsonText:
         return self
 
     def is_worth_helpers(self) -> bool:
-        return isinstance(self.content, str) and self.size >= _WORTH_HELPERS
+        return isinstance(self.content, str) and self.size >= WORTH_HELPERS
 
     def for_helpers(self) -> "JsonText":
         """Without its original, whose remote client may not survive pickling."""
