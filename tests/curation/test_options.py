@@ -7,14 +7,7 @@ import cocoshard
 from cocoshard import CocoshardError
 from support.readers import parquet_rows, run
 from support.roundtrip import build_coco
-from support.sources import (
-    CORPUS,
-    annotation,
-    coco,
-    edit_json,
-    needs_corpus,
-    snapshot,
-)
+from support.sources import CORPUS, annotation, coco, edit_json, needs_corpus, snapshot
 from support.weeks import Shot, class_names, seen_in, write_week
 
 TINY = CORPUS / "coco2017-tiny"

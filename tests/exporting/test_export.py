@@ -13,6 +13,7 @@ from cocoshard.storage.local import LocalStore
 from support.readers import parquet_rows, run
 from support.roundtrip import Built, build_coco, build_folder
 from support.sources import (
+    RECEIPT,
     annotation,
     coco,
     image,
@@ -22,8 +23,6 @@ from support.sources import (
     write_files,
     write_source,
 )
-
-RECEIPT = ".cocoshard-export.json"
 
 
 def test_the_sample_comes_back_from_either_format(shared_sample, tmp_path):

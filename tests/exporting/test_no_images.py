@@ -10,9 +10,8 @@ import pytest
 import cocoshard
 from cocoshard.storage.local import LocalStore
 from support.labels import ROW, build_files, labelme_json, shape
-from support.sources import coco, image, picture, snapshot, write_files, write_source
+from support.sources import RECEIPT, coco, image, picture, snapshot, write_files, write_source
 
-RECEIPT = ".cocoshard-export.json"
 # Pillow ignores what follows an image's end, and no other column holds this.
 MARK = random.Random(0).randbytes(12)
 

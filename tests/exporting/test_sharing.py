@@ -19,6 +19,7 @@ from cocoshard.formats.coco import json_text
 from cocoshard.storage.local import LocalStore
 from support.roundtrip import build_folder
 from support.sources import (
+    RECEIPT,
     annotation,
     coco,
     edit_json,
@@ -29,8 +30,6 @@ from support.sources import (
     write_files,
     write_source,
 )
-
-RECEIPT = ".cocoshard-export.json"
 
 
 @pytest.fixture(scope="module")

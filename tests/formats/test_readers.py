@@ -14,7 +14,16 @@ from cocoshard.formats.registry import READERS
 from cocoshard.formats.sidecars.kept import source_format
 from support.labels import box_xml, build_files, build_labelled, labelme_json, near, shape, voc_xml
 from support.readers import parquet_rows
-from support.sources import annotation, coco, image, picture, snapshot, without, write_files
+from support.sources import (
+    RECEIPT,
+    annotation,
+    coco,
+    image,
+    picture,
+    snapshot,
+    without,
+    write_files,
+)
 
 CLASSES = ["cat", "dog"]
 # By split and image: each object's class and box.
@@ -107,7 +116,7 @@ def test_rows_ids_the_table_and_the_way_back(tmp_path, form):
     before = snapshot(built.source)
     shutil.rmtree(built.source)
     exported = snapshot(built.export())
-    assert exported.keys() - before.keys() == {".cocoshard-export.json"}
+    assert exported.keys() - before.keys() == {RECEIPT}
     for path, data in before.items():
         if path.endswith("all.json"):
             assert json.loads(exported[path]) == json.loads(data)
@@ -204,14 +213,14 @@ def test_label_files_are_exported_without_images(tmp_path, form):
     built = build_files(tmp_path, files_of(form))
     exported = snapshot(built.export(no_images=True, split="train"))
     expected = {p for p in files_of(form) if not p.endswith(".jpg") and "validation" not in p}
-    assert exported.keys() == {*expected, ".cocoshard-export.json"}
+    assert exported.keys() == {*expected, RECEIPT}
 
 
 @pytest.mark.parametrize("form", OTHERS)
 def test_curated_records_are_written_as_coco(tmp_path, form):
     built = build_files(tmp_path, files_of(form), min_box=1)
     notes = cocoshard.export(built.folder, tmp_path / "back").notes
-    files = without(snapshot(tmp_path / "back"), ".cocoshard-export.json")
+    files = without(snapshot(tmp_path / "back"), RECEIPT)
     assert "COCO" in notes[0] and not any(b"cocoshard:" in data for data in files.values())
     again = build_files(tmp_path / "again", files, strict=True)
     assert_true(

@@ -10,7 +10,7 @@ import pytest
 
 import cocoshard
 from support.labels import FORMATS, build_labelled, needs_formats
-from support.sources import snapshot
+from support.sources import RECEIPT, snapshot
 
 pytestmark = [needs_formats, pytest.mark.slow]
 
@@ -41,7 +41,7 @@ def test_it_builds_and_comes_back_without_its_source(tmp_path, case, form, rows,
     source = source.rename(tmp_path / "moved")
     assert cocoshard.verify(built.folder, against=source).differences == ()
     exported, original = snapshot(built.export()), snapshot(source)
-    del exported[".cocoshard-export.json"]
+    del exported[RECEIPT]
     assert exported.items() <= original.items()
     endings = {"voc": (".xml",), "labelme": (".json",)}.get(
         form, (".txt", ".yaml", ".data", ".names")

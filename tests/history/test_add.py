@@ -12,15 +12,7 @@ from cocoshard import CocoshardError
 from cocoshard.dataset.shard_reader import ShardReader
 from support.readers import parquet_rows, raw_rows, run
 from support.roundtrip import comparable
-from support.sources import (
-    annotation,
-    coco,
-    edit_json,
-    image,
-    snapshot,
-    write_files,
-    write_source,
-)
+from support.sources import annotation, coco, edit_json, image, snapshot, write_files, write_source
 from support.weeks import Shot, class_names, column, png, seen_in, write_week
 
 NOTHING = {"added": 0, "removed": 0, "changed": 0, "moved": 0}

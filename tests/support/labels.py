@@ -8,7 +8,7 @@ import pytest
 import cocoshard
 from support.readers import parquet_rows
 from support.roundtrip import Built
-from support.sources import CORPUS, picture, snapshot, write_files
+from support.sources import CORPUS, RECEIPT, picture, snapshot, write_files
 
 FORMATS = CORPUS.with_name("formats")
 needs_formats = pytest.mark.skipif(
@@ -68,7 +68,7 @@ class Labelled(Built):
     def gives_back(self, *but, **options):
         """Every file of the source but these, byte for byte, and `verify` agrees."""
         exported = snapshot(self.export())
-        del exported[".cocoshard-export.json"]
+        del exported[RECEIPT]
         assert exported == {p: data for p, data in snapshot(self.source).items() if p not in but}
         assert cocoshard.verify(self.folder, against=self.source, **options).differences == ()
         return self

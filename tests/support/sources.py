@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+RECEIPT = ".cocoshard-export.json"
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="no corpus beside the checkout")
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeAlias
 
 
 class Code(str, Enum):
@@ -94,3 +95,14 @@ def ignore_note(_note: str) -> None:
 
 def ignore_problem(_problem: Problem) -> None:
     """A `Report` for rows whose problems are reported another time."""
+
+
+# An image as problems name it: its split and its id in its source, and that source's name.
+ImageKey: TypeAlias = tuple[str | None, str, str | None]
+
+
+def image_of(problem: Problem) -> ImageKey | None:
+    """None unless it gives the id of an image that has a row."""
+    if problem.image_id is None or problem.code in LEAVES_IMAGE_OUT:
+        return None
+    return problem.split, problem.image_id, problem.source

@@ -5,12 +5,7 @@ from typing import Any
 
 import click
 
-from cocoshard.base.options import (
-    CurationKeywords,
-    SourceKeywords,
-    SplitKeywords,
-    declared_options,
-)
+from cocoshard.base.options import CurationKeywords, SourceKeywords, SplitKeywords, declared_options
 
 # Any other option is a command's own, and comes first.
 _OPTION_GROUPS = {

@@ -95,7 +95,8 @@ def preview(
                 raise subclass.refusal(
                     os.fspath(path), f"which changed {changed}. Preview its source."
                 )
-            contents, notes = of_dataset(dataset, limit), dataset.manifest.origin.notes
+            contents = of_dataset(dataset, limit)
+            notes = tuple(f"From its last build: {note}" for note in dataset.manifest.origin.notes)
         else:
             prepared = prepare(listing)
             notes = (*listing.notes, *prepared.notes)

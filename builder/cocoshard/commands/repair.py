@@ -8,11 +8,7 @@ from cocoshard.base.progress import silenced
 from cocoshard.interop.feature_tree import Struct, leaves, place_name
 from cocoshard.interop.repair.descriptions import describe
 from cocoshard.interop.repair.diagnosis import RepairPlan
-from cocoshard.interop.repair.parquet_files import (
-    apart_from,
-    find_parquet,
-    no_parquet_error,
-)
+from cocoshard.interop.repair.parquet_files import apart_from, find_parquet, no_parquet_error
 from cocoshard.interop.repair.repair_plan import (
     outdated_descriptions,
     plan_repairs,

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.curation import Curation
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
+from cocoshard.base.problems import Code, Problem, image_of
 from cocoshard.base.values import id_text
 from cocoshard.curation.classes import new_name
 from cocoshard.curation.conditions import RowFilter
@@ -23,27 +23,13 @@ _ABOUT_AN_OBJECT = (Code.DOUBTFUL_BOX, Code.DOUBTFUL_MASK, Code.DOUBTFUL_KEYPOIN
 
 
 def problems_by_row(source: Source) -> dict[int, list[Problem]]:
-    problems = list(filter(_is_about_a_row, source.problems))
-    if not problems:
-        return {}
-    ids = list(map(id_text, source.rows.ids))
-    if source.dataset and source.dataset.manifest.sources:
-        columns = source.dataset.row_index.select(["image_id", "source_image_id"]).to_pydict()
-        own = dict(zip(*columns.values(), strict=True))
-        ids = [own.get(dataset_id) or dataset_id for dataset_id in ids]
-    rows: dict[tuple[str | None, ...], int] = {
-        (*home, own_id): row
-        for row, (home, own_id) in enumerate(zip(source.rows.homes(), ids, strict=True))
-    }
+    named = [(key, problem) for problem in source.problems if (key := image_of(problem))]
+    rows = {key: row for row, key in enumerate(source.image_keys())} if named else {}
     found = defaultdict(list)
-    for problem in problems:
-        if (row := rows.get((problem.source, problem.split, problem.image_id))) is not None:
-            found[row].append(problem)
+    for key, problem in named:
+        if key in rows:
+            found[rows[key]].append(problem)
     return dict(found)
-
-
-def _is_about_a_row(problem: Problem) -> bool:
-    return bool(problem.image_id) and problem.code not in LEAVES_IMAGE_OUT
 
 
 def is_of_dropped_class(problem: Problem, curation: Curation) -> bool:
@@ -68,7 +54,7 @@ def goes_with_its_source(left: Source, where: RowFilter) -> Callable[[Problem], 
     gone = set(names) - was_covered - set(kept[SOURCE_NAME].unique().to_pylist())
     gone.update(compress(names, ~where.admits(SOURCE_NAME, names)))
     # Annotations under a later source's row are still held, and may come back with their doubts.
-    return lambda p: p.source in gone and not (p.source in is_covered and _is_about_a_row(p))
+    return lambda p: p.source in gone and not (p.source in is_covered and image_of(p))
 
 
 def still_true(problems: Iterable[Problem], curated: pa.RecordBatch) -> Iterator[Problem]:

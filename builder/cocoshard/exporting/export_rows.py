@@ -24,13 +24,7 @@ from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView, covered_rows, source_views
 from cocoshard.exporting.destination import Destination
 from cocoshard.exporting.safe_names import respell
-from cocoshard.exporting.sharing import (
-    FileBytes,
-    is_heavy,
-    portable,
-    shared_out,
-    slices,
-)
+from cocoshard.exporting.sharing import FileBytes, is_heavy, portable, shared_out, slices
 from cocoshard.formats.protocols import Embedded, Encoded, Encoder, LabelFile, Request, Writer
 from cocoshard.formats.registry import WRITERS, normaliser_for, source_writer
 from cocoshard.formats.sidecars.kept import telltale_paths

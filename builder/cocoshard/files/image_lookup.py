@@ -16,10 +16,7 @@ import numpy as np
 from cocoshard.base.packed import Mask, Texts
 from cocoshard.base.problems import Note
 from cocoshard.files.file_map import Files
-from cocoshard.files.folder_names import (
-    IMAGE_ENDINGS,
-    without_ending,
-)
+from cocoshard.files.folder_names import IMAGE_ENDINGS, without_ending
 from cocoshard.files.image_folder import ImageFolder
 from cocoshard.files.image_names import (
     TailIndex,

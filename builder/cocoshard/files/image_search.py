@@ -22,10 +22,7 @@ from cocoshard.files.folder_names import (
     holds_derived,
 )
 from cocoshard.files.image_folder import ImageFolder, as_prefix
-from cocoshard.files.image_names import (
-    folded,
-    respelled,
-)
+from cocoshard.files.image_names import folded, respelled
 from cocoshard.files.tree import Tree, path_parts
 
 _ABSOLUTE = re.compile(r"[/\\~]|\.\.|\w+:")

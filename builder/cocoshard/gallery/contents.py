@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError
-from cocoshard.base.problems import Code, Problem
+from cocoshard.base.problems import Code, ImageKey, Problem
 from cocoshard.base.progress import progress
-from cocoshard.base.values import id_text
 from cocoshard.dataset.manifest import Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.shard_reader import ShardReader
@@ -22,14 +21,13 @@ from cocoshard.gallery.sampling import (
     COLUMNS,
     Candidate,
     Contents,
-    ImageKey,
     Scan,
     Shown,
     choose,
     in_turns,
     spread,
 )
-from cocoshard.join.source import Source, no_rows_error
+from cocoshard.join.source import no_rows_error
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.schema.arrays import indices, rows_of
 from cocoshard.schema.columns import SOURCE_NAME
@@ -204,7 +202,7 @@ def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
     problems, scan = list(prepared.problems), Scan(prepared.indexing().source_splits)
     splits = {row: split for split, own in prepared.splits.items() for row in own.tolist()}
     rows = Counter(splits.values())
-    doubts = locate(problems, _listed(source))
+    doubts = locate(problems, zip(source.image_keys(), source.rows.names, strict=True))
     picked = list(splits) if whole else _sample(prepared, doubts.values(), limit)
     with progress("Reading", len(picked)) as advance:
         for split, group in groupby(picked, splits.__getitem__):
@@ -241,18 +239,6 @@ def of_source(prepared: Prepared, limit: int, whole: bool) -> Contents:
         count=len(chosen),
         shown=_rows(prepared, chosen),
     )
-
-
-def _listed(source: Source) -> Iterator[tuple[ImageKey, str]]:
-    """Every row as problems name it, and its file name."""
-    rows, own_ids = source.rows, {}
-    if source.dataset and source.dataset.manifest.sources:
-        pairs = source.dataset.row_index.select(["image_id", "source_image_id"]).to_pydict()
-        own_ids = dict(zip(*pairs.values(), strict=True))
-    for (name, split), image_id, file_name in zip(
-        rows.homes(), map(id_text, rows.ids), rows.names, strict=True
-    ):
-        yield (split, own_ids.get(image_id) or image_id, name), file_name
 
 
 def _sample(prepared: Prepared, doubts: Iterable[Place], limit: int) -> list[int]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeAlias
 
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem
-from cocoshard.gallery.sampling import Candidate, ImageKey, in_turns
+from cocoshard.base.problems import Code, ImageKey, Problem, image_of
+from cocoshard.gallery.sampling import Candidate, in_turns
 from cocoshard.schema.labels import placeholder
 
 # The split of each annotation file, by its source's name and its path.
@@ -19,13 +19,6 @@ _OF_A_LABEL_FILE = (Code.UNREADABLE_ANNOTATION, Code.DOUBTFUL_BOX)
 class Place(NamedTuple):
     position: int
     file_name: str
-
-
-def image_of(problem: Problem) -> ImageKey | None:
-    """None unless it gives the id of an image that has a row."""
-    if problem.image_id is None or problem.code in LEAVES_IMAGE_OUT:
-        return None
-    return problem.split, problem.image_id, problem.source
 
 
 def class_of(problem: Problem, names: Sequence[str]) -> int | None:

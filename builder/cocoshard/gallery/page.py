@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Problem
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Problem, image_of
 from cocoshard.base.values import Record
 from cocoshard.drawing.scene import MASK_OPACITY, colour_of
-from cocoshard.gallery.doubts import class_of, image_of
+from cocoshard.gallery.doubts import class_of
 from cocoshard.gallery.pictures import MOST_PROBLEMS, Picture, text
 from cocoshard.gallery.sampling import SIZE_EDGES, Contents
 

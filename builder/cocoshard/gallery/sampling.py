@@ -4,14 +4,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.curation import Curation
 from cocoshard.base.packed import Indices
-from cocoshard.base.problems import Code, Problem
+from cocoshard.base.problems import Code, ImageKey, Problem
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.drawing.scene import MOST_PIXELS, Legend, noting_damage, thumbnail
@@ -19,9 +19,6 @@ from cocoshard.schema.columns import SOURCE_NAME
 from cocoshard.schema.extra import RowExtra
 from cocoshard.schema.label_file import LABEL_FILE
 from cocoshard.schema.objects import counted_objects
-
-# An image as problems name it: its split and its id in its source, and that source's name.
-ImageKey: TypeAlias = tuple[str | None, str, str | None]
 
 _NAMING = ("image_id", "file_name", SOURCE_NAME, "extra")
 COLUMNS = (*_NAMING, "objects", "segments")

@@ -12,11 +12,11 @@ from cocoshard.base.errors import NoRowsError, SourceError
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.packed import Indices, Integers, Texts
 from cocoshard.base.problem_log import Problems
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Note, Problem, Report
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, ImageKey, Note, Problem, Report
 from cocoshard.base.process import gc_paused
 from cocoshard.base.spilling import Spool, end_step, gathered, spilled, spilled_column, unload
 from cocoshard.base.text import as_unicode, counted, shown
-from cocoshard.base.values import Record, is_int_text
+from cocoshard.base.values import Record, id_text, is_int_text
 from cocoshard.dataset.opening import Dataset
 from cocoshard.files.entries import Entry
 from cocoshard.files.listing import Listing
@@ -67,6 +67,16 @@ class Source:
     @property
     def splits(self) -> list[str]:
         return list(dict.fromkeys(file.split for file in self.files))
+
+    def image_keys(self) -> Iterator[ImageKey]:
+        """Of each row. `add` may have given it another id than its source did."""
+        own = {}
+        if self.dataset and self.dataset.manifest.sources:
+            columns = self.dataset.row_index.select(["image_id", "source_image_id"]).to_pydict()
+            own = dict(zip(*columns.values(), strict=True))
+        ids = map(id_text, self.rows.ids)
+        for (name, split), image_id in zip(self.rows.homes(), ids, strict=True):
+            yield split, own.get(image_id) or image_id, name
 
 
 @gc_paused()

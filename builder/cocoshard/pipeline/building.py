@@ -37,11 +37,7 @@ from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.new_ids import ids_after
 from cocoshard.pipeline.origin import curated_origin, origin_of
 from cocoshard.pipeline.overlaps import is_same_place, require_apart, require_outside
-from cocoshard.pipeline.planning import (
-    Byproducts,
-    gather_shards,
-    plan_shards,
-)
+from cocoshard.pipeline.planning import Byproducts, gather_shards, plan_shards
 from cocoshard.pipeline.prepare import Prepared, ReadSource, prepare
 from cocoshard.pipeline.rebuilds import (
     mention_forgotten_options,

@@ -36,12 +36,7 @@ from cocoshard.join.source import Source
 from cocoshard.pipeline.batches import uncurated_batches
 from cocoshard.pipeline.conversion import Conversion
 from cocoshard.schema.columns import BY_RECORD
-from cocoshard.schema.labels import (
-    declared_categories,
-    extend_labels,
-    keypoint_conflicts,
-    name_of,
-)
+from cocoshard.schema.labels import declared_categories, extend_labels, keypoint_conflicts, name_of
 from cocoshard.schema.merged import with_source_name
 
 

@@ -21,12 +21,7 @@ from cocoshard.base.problems import Note, Report
 from cocoshard.base.progress import Advance
 from cocoshard.base.text import listed
 from cocoshard.base.values import Record, digest
-from cocoshard.dataset.features import (
-    IMAGE_COLUMNS,
-    class_names_of,
-    features_of,
-    schema_of,
-)
+from cocoshard.dataset.features import IMAGE_COLUMNS, class_names_of, features_of, schema_of
 from cocoshard.dataset.manifest import Manifest, Origin, Subclass
 from cocoshard.dataset.row_hashes import of_values
 from cocoshard.dataset.row_index import FileKeys

@@ -8,7 +8,7 @@ record, by the file's role.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -58,9 +58,9 @@ class RowExtra(msgspec.Struct, omit_defaults=True, gc=False):
 _NO_EXTRA = RowExtra()
 
 
-def home_split(split: str, source_splits: Sequence[str]) -> str:
+def home_split(split: str, source_splits: Collection[str]) -> str:
     """The split of the source that a row is from, unless its `extra` names another."""
-    return split if split in source_splits else source_splits[0]
+    return split if split in source_splits else next(iter(source_splits))
 
 
 def encode_patches(patches: Patches, usual_roles: Sequence[str]) -> str | None:

@@ -31,6 +31,8 @@ _UNREADABLE_KINDS = {
     rb"\s*(?i:<!doctype html|<html)": "a web page, as a failed download leaves; fetch it again",
     rb"\xff\xd8\xff|\x89PNG": "damaged or cut off in its header, or of a rare kind; save it again",
 }
+_ENDINGS = {b"\xff\xd8": ".jpg", b"\x89P": ".png", b"GI": ".gif", b"RI": ".webp", b"BM": ".bmp"}
+_ENDINGS |= {b"II": ".tif", b"MM": ".tif"}
 _JPEG_SEGMENT = struct.Struct(">HH").unpack_from
 _JPEG_SCAN, _JPEG_EXIF_OR_XMP = 0xFFDA, 0xFFE1
 _JPEG_FRAMES = frozenset(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
@@ -81,6 +83,11 @@ def unreadable_kind(data: bytes) -> str:
     return next(
         (kind for magic, kind in kinds if re.match(magic, data[:400], re.DOTALL)), "not an image"
     )
+
+
+def ending_of(data: bytes) -> str:
+    """Such as ".jpg", by an image's first bytes. Empty for a rare format."""
+    return _ENDINGS.get(data[:2], "")
 
 
 def _plain_jpeg(data: bytes) -> Header | None:

@@ -27,10 +27,7 @@ from cocoshard.schema.extra import (
     parse_patches,
     rle_form,
 )
-from cocoshard.schema.fields import (
-    NOTES,
-    misfits,
-)
+from cocoshard.schema.fields import NOTES, misfits
 from cocoshard.schema.images import RowImage, derived_id
 from cocoshard.schema.label_file import THIN_SHAPES
 from cocoshard.schema.matching import Objects, Part, conflicts, match_objects

@@ -13,7 +13,7 @@ from cocoshard.base.values import Record
 from cocoshard.schema import captions, objects, panoptic
 from cocoshard.schema.arrays import rows_of
 from cocoshard.schema.columns import Kind
-from cocoshard.schema.extra import RowExtra, image_records, in_source_order, or_usual
+from cocoshard.schema.extra import RowExtra, home_split, image_records, in_source_order, or_usual
 from cocoshard.schema.image_header import Edits, with_orientation
 from cocoshard.schema.images import implied_record
 from cocoshard.schema.object_text import AS_EXPORTED, Spelling, object_texts
@@ -62,8 +62,7 @@ class Restorer:
                 self._usual.setdefault((file.split, kind), []).append(file.role)
 
     def home(self, split: str) -> str:
-        """The source's split for a row of `split`, unless its `extra` names another."""
-        return split if split in self._paths else next(iter(self._paths))
+        return home_split(split, self._paths)
 
     def narrowed(self, batch: pa.RecordBatch, split: str) -> "Restorer":
         """One for just these rows. With a thousand splits, the whole is slow to send elsewhere."""

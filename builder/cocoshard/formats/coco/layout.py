@@ -8,11 +8,7 @@ from itertools import product
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Note
-from cocoshard.base.split_names import (
-    folder_split,
-    mentioned_split,
-    split_order,
-)
+from cocoshard.base.split_names import folder_split, mentioned_split, split_order
 from cocoshard.base.text import counted, flag, listed
 from cocoshard.files.folder_names import holds_derived
 from cocoshard.files.image_folder import ImageFolder, as_prefix, infer_folder

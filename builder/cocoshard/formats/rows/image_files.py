@@ -23,15 +23,13 @@ from cocoshard.files.image_folder import as_prefix
 from cocoshard.files.listing import Listing
 from cocoshard.files.tree import Folder, path_parts
 from cocoshard.formats.rows.parts import Part
-from cocoshard.schema.image_header import read_header
+from cocoshard.schema.image_header import ending_of, read_header
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.locations import protocol_of
 
 # Of an image's size, before it is fetched.
 _GUESS = 1 << 20
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|[\w+.-]+://")
-_ENDINGS = {b"\x89P": ".png", b"GI": ".gif", b"RI": ".webp", b"BM": ".bmp"}
-_ENDINGS |= {b"II": ".tif", b"MM": ".tif", b"\xff\xd8": ".jpg"}
 
 
 class ImageFile(msgspec.Struct, array_like=True):
@@ -137,7 +135,7 @@ class ImageFiles:
         if not stays:
             self._keep(digest, data)
         return ImageFile(
-            name or digest[:16] + _ENDINGS.get(data[:2], ""),
+            name or digest[:16] + ending_of(data),
             digest,
             entry.path if entry and stays else "",
             header.displayed if header else (0, 0),

@@ -20,20 +20,13 @@ from cocoshard.formats.normalise import NormalisedImage, Normaliser
 from cocoshard.formats.protocols import Embedded, Encoded, LabelFile, Request
 from cocoshard.formats.yolo.config import SETTINGS
 from cocoshard.formats.yolo.shapes import Shapes
-from cocoshard.schema.image_header import read_header
+from cocoshard.schema.image_header import ending_of, read_header
 from cocoshard.schema.objects import each_object
 
 TASKS = ("detect", "segment", "pose", "obb")
 _YAML = "data.yaml"
 _LEAST_SIDE = 10
 _SEEN_ENDINGS = ".avif .bmp .jp2 .jpeg .jpg .mpo .png .tif .tiff .webp".split()
-_ENDINGS = {
-    rb"\xff\xd8\xff": ".jpg",
-    rb"\x89PNG": ".png",
-    rb"RIFF": ".webp",
-    rb"BM": ".bmp",
-    rb"II|MM": ".tif",
-}
 _OUTLINED = ("segmentation", "rle", "attributes", "extra")
 _MEMBERS = {"detect": (), "segment": _OUTLINED, "obb": _OUTLINED, "pose": ("keypoints",)}
 # What each count means, in the order in which they are told.
@@ -239,14 +232,14 @@ def _flips(category: Record, count: int) -> list[int] | None:
 def _trainable(path: str, data: bytes) -> tuple[str, bytes]:
     """The path and the bytes with which Ultralytics sees an image as the dataset decodes it."""
     (stem, ending), name = posixpath.splitext(path), posixpath.basename(path)
-    own = next((e for magic, e in _ENDINGS.items() if re.match(magic, data)), None)
+    own = ending_of(data)
     # It reads the orientation of a JPEG only.
     header = None if own == ".jpg" else read_header(data)
     is_turned = header is not None and header.orientation != 1
     if not is_turned and not re.match(rb"GIF|P[1-7fy]", data):
         if ending.lower() in _SEEN_ENDINGS:
             return path, data
-        if own:
+        if own in _SEEN_ENDINGS:
             return stem + own, data
     from PIL import Image, ImageOps
 

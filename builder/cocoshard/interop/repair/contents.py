@@ -6,9 +6,7 @@ from enum import Enum, auto
 
 import pyarrow as pa
 
-from cocoshard.interop.feature_tree import (
-    Place,
-)
+from cocoshard.interop.feature_tree import Place
 from cocoshard.schema.image_header import read_header
 from cocoshard.schema.type_families import is_bytes, is_file, is_list, is_text
 

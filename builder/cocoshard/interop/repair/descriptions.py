@@ -18,10 +18,7 @@ from cocoshard.dataset.card import Card
 from cocoshard.dataset.opening import find_dataset
 from cocoshard.dataset.shard_reader import ShardReader
 from cocoshard.interop.feature_tree import MALFORMED, Features, parse_features, stored_features
-from cocoshard.interop.repair.parquet_files import (
-    ParquetFiles,
-    find_parquet,
-)
+from cocoshard.interop.repair.parquet_files import ParquetFiles, find_parquet
 from cocoshard.storage.locations import open_parent
 from cocoshard.storage.store import Store
 

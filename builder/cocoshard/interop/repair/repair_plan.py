@@ -16,15 +16,9 @@ from cocoshard.dataset import paths
 from cocoshard.dataset.commits import read_latest
 from cocoshard.dataset.integrity import file_fault
 from cocoshard.dataset.shard_reader import ShardReader
-from cocoshard.interop.repair.descriptions import (
-    Description,
-    Neighbours,
-    choose,
-)
+from cocoshard.interop.repair.descriptions import Description, Neighbours, choose
 from cocoshard.interop.repair.diagnosis import Diagnosis, FeatureHints, RepairPlan
-from cocoshard.interop.repair.parquet_files import (
-    ParquetFiles,
-)
+from cocoshard.interop.repair.parquet_files import ParquetFiles
 from cocoshard.storage.locations import open_parent
 
 
