@@ -25,6 +25,13 @@ PREPARE = (
     "import sys, cocoshard; builder = cocoshard.load_dataset_builder(sys.argv[1]); "
     "builder.download_and_prepare(sys.argv[2], file_format='parquet')",
 )
+# What two cores give at best: the same work on each, with nothing to share or wait for.
+TWO_AT_ONCE = (
+    "sh",
+    "-c",
+    'b() { "$0" -m cocoshard build --workers 1 "$@"; }; b "$1" "$2/1" & b "$1" "$2/2" && wait $!',
+    sys.executable,
+)
 HOTCOCO_OUT = "import sys, hotcoco; hotcoco.COCO(sys.argv[1]).to_yolo(sys.argv[2])"
 HOTCOCO_IN = "import sys, hotcoco; hotcoco.COCO.from_yolo(*sys.argv[1:3]).save(sys.argv[3])"
 SOURCES = {
@@ -124,6 +131,7 @@ class Bench:
             )
             self.time("`write-state`", (*COCOSHARD, "write-state", out), [out])
             self.build("`build --workers 1`", (*COCOSHARD, "build", "--workers", "1"), source)
+            self.build("two builds of one worker at once", TWO_AT_ONCE, source)
             self.rivals(source)
             self.build("`build`, rich variant", (*COCOSHARD, "build"), rich)
         shutil.rmtree(back)

@@ -51,6 +51,16 @@ def test_light_work_and_one_worker_start_no_process():
             assert psutil.Process().children() == before
 
 
+def test_a_command_within_another_has_its_helpers_and_leaves_them():
+    with workers(2) as pool:
+        pool.start(1, "os")
+        while (helper := pool.call(os.getpid)) == os.getpid():
+            time.sleep(0.05)
+        for count, expected in ((2, helper), (1, os.getpid()), (2, helper)):
+            with workers(count) as inner:
+                assert inner.call(os.getpid) == expected
+
+
 @pytest.mark.parametrize(
     ("groups", "files", "expected"),
     [

@@ -222,6 +222,12 @@ def test_the_command(shared_sample, page):
     assert result["rows"] == {"train": 24, "validation": 8, "test": 8}
 
 
+def test_an_earlier_curation_is_not_told_as_the_preview_s_own(shared_sample, out, page):
+    built = cocoshard.build(shared_sample, out, classes=["star"])
+    told = cocoshard.preview(out, page, limit=1).notes
+    assert told and told == tuple(f"From its last build: {note}" for note in built.notes)
+
+
 def test_what_is_refused(shared_dataset, page, out):
     for name, options, message in [
         ("coco.json", {}, "must end in .html"),

@@ -10,11 +10,14 @@ from dataclasses import asdict
 from functools import partial
 
 import fsspec
+import psutil
 import pytest
+from click.testing import CliRunner
 
 import cocoshard
 from cocoshard.base import packed, problem_log, spilling
 from cocoshard.base.workers import Pool, workers
+from cocoshard.cli.main import program
 from cocoshard.dataset import opening, transaction
 from cocoshard.formats.coco import brackets, json_text, scanning, survey
 from support.readers import parquet_rows
@@ -255,3 +258,23 @@ def test_only_a_few_things_are_begun_ahead():
             pool.begin(key, partial(begun.append, key))
         assert [pool.result(key, lambda: "now") for key in (0, 1, 2, 3, 4)] == [None] * 4 + ["now"]
     assert sorted(begun) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("padding", "count", "expected"), [(8 << 20, "2", [1]), (8 << 20, "1", [0]), (0, "2", [0])]
+)
+def test_the_command_starts_a_helper_first_for_a_large_file(
+    tmp_path, out, monkeypatch, padding, count, expected
+):
+    text = json.dumps(coco([image(1)], [annotation(7, 1)])) + " " * padding
+    write_files(tmp_path / "in", {"annotations/coco.json": text, "1.jpg": picture(1)})
+    build, before, helpers = cocoshard.build, set(psutil.Process().children()), []
+
+    def counting(**options):
+        helpers.append(len(set(psutil.Process().children()) - before))
+        return build(**options)
+
+    monkeypatch.setattr(cocoshard, "build", counting)
+    CliRunner().invoke(program, ["build", str(tmp_path / "in"), str(out), "--workers", count])
+    assert helpers == expected and set(psutil.Process().children()) <= before
+    assert [row["objects"]["id"] for row in parquet_rows(out)] == [[7]]

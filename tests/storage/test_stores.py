@@ -138,6 +138,14 @@ def test_an_image_that_is_replaced_by_one_of_its_size_is_noticed(cloud):
     assert store.read_unchanged("a.jpg", *listed) is None
 
 
+def test_a_file_system_that_gives_short_reads_gives_whole_images(tmp_path, monkeypatch):
+    store, read = open_store(tmp_path), os.read
+    (tmp_path / "a.jpg").write_bytes(b"0123456789")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "read", lambda descriptor, _: read(descriptor, 4))
+        assert store.read_unchanged("a.jpg", *store.stat("a.jpg")) == b"0123456789"
+
+
 def test_a_missing_bucket_is_named_and_not_created(cloud, tmp_path, out):
     absent = f"{cloud.root}-absent"
     for source, output in ((write_source(tmp_path / "s"), f"{absent}/x"), (f"{absent}/x", out)):

@@ -218,7 +218,7 @@ _pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 def workers(count: int | None = None) -> Iterator[Pool]:
     """What this thread spreads meanwhile may use `count` cores, or all that there is room for."""
     count = count or available_workers()
-    if (pool := _pool.get()) and pool.count == count:
+    if (pool := _pool.get()) and pool.count == count:  # Its helpers may have started.
         yield pool
         return
     token = _pool.set(pool := Pool(count))
