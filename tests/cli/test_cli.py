@@ -3,15 +3,19 @@
 import json
 import os
 import pty
+import re
 import resource
 import shutil
 import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from cocoshard.cli.main import program
 from support.readers import command, run
 from support.sources import annotation, coco, image, write_files, write_source
+from support.weeks import class_names
 
 
 def test_build_prints_its_result_and_groups_its_warnings(tmp_path, out):
@@ -166,3 +170,27 @@ def test_an_export_that_is_terminated_leaves_no_spool(shared_dataset, out):
         == 143
     )
     assert not list(out.glob(".cocoshard-partial-*"))
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        ("undo out", "cocoshard restore"),
+        ("rename out a b", "--rename OLD=NEW"),
+        ("build out --rename a=b", "both SOURCE and OUTPUT"),
+        ("export out back --format yolo", "its --layout"),
+        ("build in out --rename a=b,c=d", "once for each class"),
+    ],
+)
+def test_a_near_miss_is_told_the_right_words(words, hint):
+    done = CliRunner().invoke(program, words.split())
+    assert (done.exit_code, hint in done.output) == (2, True)
+
+
+def test_a_repeated_option_adds_up_or_says_that_it_does_not(shared_sample, out):
+    words = "--classes star --classes square,sun --workers 2 --workers 1 --rename".split()
+    done = CliRunner().invoke(
+        program, ["build", str(shared_sample), str(out), *words, "circle = sun"]
+    )
+    assert class_names(out) == ["star", "square", "sun"]
+    assert re.findall(r"(\S+) is repeated", done.output) == ["--workers"]

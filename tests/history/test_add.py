@@ -1,6 +1,7 @@
 """Several sources in one dataset."""
 
 import json
+import shlex
 import shutil
 
 import datasets
@@ -546,3 +547,30 @@ def test_labels_that_two_sources_number_differently_get_a_note(week, out, tmp_pa
         rows = datasets.Dataset.from_parquet(str(next(tmp_path.glob(f"d{number}/data/*"))))
         result = cocoshard.add(out, rows.cast_column("soil", datasets.ClassLabel(names=names)))
         assert any("feature of 'soil'" in note for note in result.notes) == bool(number)
+
+
+def test_an_image_that_loses_its_objects_to_another_source_is_named(week, out):
+    cocoshard.add(out, week("one", 1, 2, Shot(3, ())))
+    two = week("two", Shot(3, ()), Shot(2, (("cat", 9),)), Shot(1, ()), Shot(4, ()))
+    (note,) = cocoshard.add(out, two).notes
+    assert "no objects on 1 image that another source has too, such as 'IMG_0003.png'" in note
+    assert seen_in(out)[1].objects == ()
+    cocoshard.add(out, two, where=shlex.split(note.rpartition("--where")[2]))
+    assert (seen_in(out)[1].objects, seen_in(out)[2].objects) == ((("cat", 1),), (("cat", 9),))
+
+
+@pytest.mark.parametrize("typed", ["one/IMG_0002.png", "IMG_0002", '"IMG_0002.png"'])
+def test_taking_out_a_file_that_is_not_there_names_the_nearest(typed, week, out):
+    cocoshard.add(out, week("one", 1, 2))
+    result = cocoshard.build(out, out, where=f"file_name!={typed}")
+    assert result.rows == {"train": 2} and result.notes[-1].endswith("mean 'IMG_0002.png'?")
+    notes = cocoshard.build(out, out, where="file_name!=IMG_0002.png").notes
+    assert set(seen_in(out)) == {1} and "No image" not in " ".join(notes)
+
+
+def test_a_second_restore_says_that_it_went_forward(week, out):
+    cocoshard.add(out, week("one", 1))
+    cocoshard.add(out, week("two", 2))
+    first, second = (" ".join(cocoshard.restore(out).notes) for _ in range(2))
+    assert ("undid the last restore" in first, "undid the last restore" in second) == (False, True)
+    assert set(seen_in(out)) == {1, 2}

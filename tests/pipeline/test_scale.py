@@ -110,6 +110,7 @@ def test_a_key_keeps_its_column_through_a_part_that_has_too_many_others(tmp_path
 
 def test_many_problems_reach_their_file_and_outlast_a_rebuild(tmp_path, monkeypatch):
     monkeypatch.setattr(problem_log, "_BLOCK", 7)
+    monkeypatch.setattr(problem_log, "_IN_MEMORY_BYTES", 100)
     monkeypatch.setattr(transaction, "_IN_MEMORY_BYTES", 100)
     monkeypatch.setattr(opening, "BLOCK_BYTES", 100)
     images = [image(n, width=41) for n in range(30)]
@@ -124,7 +125,7 @@ def test_many_problems_reach_their_file_and_outlast_a_rebuild(tmp_path, monkeypa
     (built.source / "images/29.jpg").write_bytes(picture(99))
     again = build_folder(built.source).result
     assert (again.shards_written, again.shards_reused > 1) == (1, True)
-    for result in (built.result, again):
+    for result in (pickle.loads(pickle.dumps(again)), built.result, again):
         assert type(result.details) is tuple
         assert [(p["code"], p["id"]) for p in asdict(result)["details"]] == expected
 

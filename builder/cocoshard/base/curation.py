@@ -96,9 +96,7 @@ def _renames(given: Renames) -> tuple[tuple[str, str], ...]:
     if isinstance(given, Mapping):
         pairs = [(str(old), str(new or "")) for old, new in given.items()]
     else:
-        pairs = [
-            (old, new) for old, _, new in (t.partition("=") for t in _texts("--rename", given))
-        ]
+        pairs = list(map(_rename, _texts("--rename", given)))
     renames: dict[str, str] = {}
     for old, new in pairs:
         if not (old and new.strip()):
@@ -106,6 +104,14 @@ def _renames(given: Renames) -> tuple[tuple[str, str], ...]:
         if renames.setdefault(old, new.strip()) != new.strip():
             raise UsageError(f"--rename gives {shown(old)} two new names. Keep one.")
     return tuple(sorted(renames.items()))
+
+
+def _rename(text: str) -> tuple[str, str]:
+    """A space after the old name may be its fault, unless one stands after the sign too."""
+    old, _, new = text.partition("=")
+    if re.search(",.*=", new):
+        raise UsageError(f"--rename {shown(text)}: give --rename once for each class.")
+    return old.removesuffix(" ") if new.startswith(" ") else old, new
 
 
 def _classes(given: str | Sequence[str] | None) -> tuple[str, ...]:

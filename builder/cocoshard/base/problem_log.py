@@ -1,5 +1,9 @@
 """A run's problems, of which there may be millions: kept as the compressed lines of their file."""
 
+import os
+import tempfile
+import threading
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,6 +21,31 @@ StoredProblem = tuple[Problem, str | None]
 
 _BLOCK = 2000
 _EXAMPLES = 3
+_IN_MEMORY_BYTES = 4 << 20
+# Compressed lines, or their `Shelf` with their start and size there.
+_Lines = bytes | tuple[Any, int, int]
+
+
+class Shelf:
+    """Where lines wait for their file: in the temporary folder, once there are many."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def put(self, lines: bytes) -> _Lines:
+        with self._lock:
+            return self, self._file.seek(0, os.SEEK_END), self._file.write(lines)
+
+    def get(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+
+def _fetched(lines: _Lines) -> bytes:
+    return lines if isinstance(lines, bytes) else Shelf.get(*lines)
 
 
 @dataclass
@@ -25,7 +54,7 @@ class Problems:
     # The first few of each code.
     examples: dict[str, list[Problem]] = field(default_factory=dict)
     # Each is some lines, and the key of their shard.
-    blocks: list[tuple[bytes, str | None]] = field(default_factory=list)
+    blocks: list[tuple[_Lines, str | None]] = field(default_factory=list)
     # The last few, which no shard has found.
     pending: list[Problem] = field(default_factory=list)
 
@@ -83,6 +112,12 @@ class Problems:
             self.blocks.append((zlib.compress(text.encode(), 1), None))
             self.pending = []
 
+    def move_to(self, shelf: Shelf) -> None:
+        self.blocks = [(shelf.put(_fetched(lines)), key) for lines, key in self.blocks]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "blocks": [(_fetched(lines), key) for lines, key in self.blocks]}
+
     def __len__(self) -> int:
         return sum(self.counts.values())
 
@@ -91,7 +126,7 @@ class Problems:
 
     def stored(self) -> Iterator[StoredProblem]:
         for lines, key in self.blocks:
-            for line in zlib.decompress(lines).splitlines():
+            for line in zlib.decompress(_fetched(lines)).splitlines():
                 yield Problem(**loads(line)), key
         yield from ((problem, None) for problem in self.pending)
 
@@ -111,7 +146,7 @@ class Problems:
         self._pack()
         for lines, key in self.blocks:
             ending = f',"shard":{dumps(key)}}}\n' if key else "}\n"
-            yield zlib.decompress(lines).replace(b"}\n", ending.encode())
+            yield zlib.decompress(_fetched(lines)).replace(b"}\n", ending.encode())
 
 
 class AsTuple:

@@ -1,5 +1,6 @@
-"""Help that lists commands and options under headings, by what they are for."""
+"""Help under headings, by what commands and options are for; and slips in typing them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,19 @@ _OPTION_GROUPS = {
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, typed = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(typed).items():
+            if (
+                times > 1
+                and isinstance(option, click.Option)
+                and not (option.multiple or option.is_flag)
+            ):
+                click.echo(
+                    f"Note: {option.opts[0]} is repeated, and only the last counts.", err=True
+                )
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         own = {
             option.name if option in self.params else "help": record

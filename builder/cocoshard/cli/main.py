@@ -14,11 +14,25 @@ from cocoshard.cli.grouping import Group
 from cocoshard.cli.printing import printable
 from cocoshard.cli.subcommands import COMMANDS
 
+# By the command, and a word of click's own message.
+_HINTS = {
+    ("program", "'undo'"): "`cocoshard restore DATASET` undoes the last change.",
+    ("program", "'rename'"): "Run `cocoshard build DATASET DATASET --rename OLD=NEW`.",
+    ("build", "'OUTPUT'"): "To curate a dataset in place, give it as both SOURCE and OUTPUT.",
+    ("export", "--format"): "An export's format is its --layout.",
+}
+
 
 class _Program(Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            name, message = error.ctx and error.ctx.command.name, error.format_message()
+            for (command, word), hint in _HINTS.items():
+                if command == name and word in message:
+                    raise click.UsageError(f"{message}\n{hint}", error.ctx) from None
+            raise
         except CocoshardError as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)

@@ -74,6 +74,11 @@ def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
         settings["is_flag"] = True
     elif kind in (SplitPaths, Renames, Where):
         settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
+    elif name == "classes":
+        settings |= {
+            "multiple": True,
+            "callback": lambda _c, _o, own: ",".join(own) if own else None,
+        }
     elif choices := choices_of(kind):
         settings["type"] = click.Choice(choices)
     elif kind == float | None:

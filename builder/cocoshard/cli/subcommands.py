@@ -38,6 +38,8 @@ def check(as_json: bool, **options: Any) -> None:
     warn(result, options["quiet"])
     lines = [f"{rows_by_split(result.rows)}, {counted(result.objects, 'object')}"]
     lines += [f"  read {path}" for path in result.files]
+    if len(result.rows) > 1 and not options["decode"]:
+        lines.append("  resized copies in other splits were not looked for; --decode finds them")
     show(
         result,
         as_json,

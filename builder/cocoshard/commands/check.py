@@ -13,7 +13,7 @@ from cocoshard.base.options import (
     takes_options,
 )
 from cocoshard.base.problem_log import count_by_code, require_none
-from cocoshard.base.problems import Problem
+from cocoshard.base.problems import Code, Problem
 from cocoshard.base.progress import silenced
 from cocoshard.base.workers import workers
 from cocoshard.join.source import no_rows_error
@@ -88,6 +88,12 @@ def check(
         raise no_rows_error(joined.location, problems)
     if strict:
         require_none(problems)
+    notes = [*listing.notes, *prepared.notes, *shrinking_notes(options.curation, index)]
+    if joined.dataset and any(problem.code == Code.IMAGE_IN_TWO_SPLITS for problem in found):
+        notes.append(
+            "To take out one image of a pair: cocoshard build DATASET DATASET --where "
+            "'image_id!=ID'"
+        )
     return CheckResult(
         files=tuple(entry.path for entry in joined.inputs),
         rows={split: counts.rows for split, counts in split_counts.items()},
@@ -95,5 +101,5 @@ def check(
         classes=classes,
         problems=count_by_code(problems),
         details=tuple(problems),
-        notes=(*listing.notes, *prepared.notes, *shrinking_notes(options.curation, index)),
+        notes=tuple(notes),
     )

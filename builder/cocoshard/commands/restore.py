@@ -91,6 +91,8 @@ def restore(
             f"The version before had the same rows. For the last that had others, give --version "
             f"{others[0]}."
         )
+    if number is None and latest.manifest.restored and manifest is not latest.manifest:
+        notes.append("This undid the last restore. To go further back, give --version; see `info`.")
     numbers = (restored, manifest.generation)
     return RestoreResult(url, *numbers, manifest.rows(), **changes.fields(), notes=tuple(notes))
 

@@ -158,11 +158,12 @@ class Rows:
         sizes = (indices(entry.size if entry else 0 for entry in column) for column in columns)
         return sum(sizes, self.image_files.sizes)
 
-    def object_counts(self) -> Indices:
-        """No row has more objects than this."""
+    def object_counts(self, *more: Kind) -> Indices:
+        """No row has more objects than this. Annotations of `more` kinds count too."""
         if self.dataset:
             return self.dataset.object_counts
-        owners = (part.annotation_rows[part.kinds == Kind.OBJECT] for part in self.files)
+        kinds = [Kind.OBJECT, *more]
+        owners = (part.annotation_rows[np.isin(part.kinds, kinds)] for part in self.files)
         return np.bincount(np.concatenate([indices(()), *owners]), minlength=len(self))
 
     def detached(self, only_in_memory: bool = False) -> "Rows":

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,7 +19,7 @@ from cocoshard.formats.coco.reader import NotCocoError
 from cocoshard.join.dataset_source import DatasetListing
 from cocoshard.pipeline.curating import shrinking_notes
 from cocoshard.pipeline.placing import Arrival
-from cocoshard.schema.columns import SOURCE_NAME
+from cocoshard.schema.columns import SOURCE_NAME, Kind
 
 # Options that name files, which seldom serve two sources.
 _OWN_FILES = ("annotations", "images", "metadata")
@@ -34,6 +35,14 @@ def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) 
             f"A source that came later has {counted(covered, 'image')} of it too, and the rows "
             "have that one's annotations."
         )
+    if emptied := _emptied(arrival, old, new):
+        first = emptied[0]
+        yield (
+            f"It has no objects on {counted(len(emptied), 'image')} that another source has too, "
+            f"such as {shown(first)}, and so the dataset now has none there. To have the earlier "
+            "annotations back, repeat this add with --drop-empty or "
+            f"{flag('--where', f'file_name!={first}')}"
+        )
     if (had := _claims(old)[name]) and not any(name in p.old_sources for p in arrival.places):
         yield (
             f"It has none of the {counted(had, 'image')} of the source that had this name, which "
@@ -45,6 +54,26 @@ def row_notes(arrival: Arrival, listing: Listing, old: pa.Table, new: pa.Table) 
             f"{counted(left, 'image')} of it came only as a later source's rows. `cocoshard build` "
             "copies a dataset with the earlier annotations too."
         )
+
+
+def _emptied(arrival: Arrival, old: pa.Table, new: pa.Table) -> list[str]:
+    """The names of its images without objects whose rows had other annotations, from elsewhere."""
+    rows, name = arrival.prepared.source.rows, arrival.name
+    taken = {
+        place.old: row
+        for row in np.flatnonzero(rows.object_counts(Kind.PANOPTIC) == 0).tolist()
+        if (place := arrival.places[row]).old is not None and place.old_sources[0] != name
+    }
+    if not taken:
+        return []
+    before = old.take(list(taken)).select(["image_id", "annotations_hash"]).to_pylist()
+    own = new.filter(pc.equal(new[SOURCE_NAME], name))
+    now = dict(zip(own["image_id"].to_pylist(), own["annotations_hash"].to_pylist(), strict=True))
+    return [
+        rows.names[row]
+        for row, (image_id, content) in zip(taken.values(), map(dict.values, before), strict=True)
+        if now.get(image_id, content) != content
+    ]
 
 
 def taken_out_notes(unchanged: Iterable[AddedSource], index: pa.Table) -> Iterator[str]:

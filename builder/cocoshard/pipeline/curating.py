@@ -181,22 +181,23 @@ class _DryRun:
         if self._name is None and (not stays.any() or (dropped and not has_objects)):
             flags = " ".join(text for _, text in self._curation.flags())
             noun = "object" if stays.any() else "image"
-            remedy = self._near_file_names() or "Loosen the options."
+            remedy = " ".join(self._absent_files("=")) or "Loosen the options."
             raise NothingLeftError(
                 f"No {noun} of {self._source.location} is left after {flags}, so nothing was "
                 f"written. {' '.join(self._notes())} {remedy}"
             )
 
-    def _near_file_names(self) -> str:
-        """People ask for a file without its folder, its ending or its leading zeros."""
+    def _absent_files(self, sign: str) -> Iterator[str]:
+        """People name a file with more or less of its folder, its ending or its leading zeros."""
         names = self._source.rows.names
         for condition in self._curation.where:
-            value = condition.value.strip()
-            if str(condition).startswith("file_name=") and value not in names:
-                stem = PureWindowsPath(value).stem.casefold()
-                if near := sorted((n for n in names if stem and stem in n.casefold()), key=len):
-                    return f"Did you mean {' or '.join(map(shown, near[:3]))}?"
-        return ""
+            value = condition.value.removeprefix("=").strip()
+            is_asked = (condition.column, condition.operator) == ("file_name", sign)
+            if is_asked and {value, condition.value}.isdisjoint(names):
+                stem = PureWindowsPath(value.strip("'\"")).stem.casefold()
+                near = sorted((n for n in names if stem and stem in n.casefold()), key=len)
+                guess = f" Did you mean {' or '.join(map(shown, near[:3]))}?" * bool(near)
+                yield f"No image's file_name is {shown(value)}.{guess}"
 
     def _notes(self) -> Iterator[str]:
         curation = self._curation
@@ -214,6 +215,7 @@ class _DryRun:
         if curation.where:
             objects, images = (self._counts["where", noun] for noun in ("objects", "images"))
             yield f"--where removed {counted(images, 'image')} with {counted(objects, 'object')}."
+            yield from self._absent_files("!=") if self._name is None else ()
         if curation.drop_empty:
             yield f"--drop-empty removed {counted(self._counts['drop_empty', 'images'], 'image')}."
         if curation.max_side and (members := unscaled_members(self._source.schema.arrow_schema())):

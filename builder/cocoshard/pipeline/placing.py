@@ -203,7 +203,7 @@ class Placer:
             self._note(
                 f"{counted(len(staying), 'image')} of {name}, such as {shown(names[staying[0]])}, "
                 f"stayed in another split ({met[staying[0]].split}), where the dataset has the "
-                "same image already."
+                f"same image already. Its row now has the annotations of {name}."
             )
         if stale := list(self._other_copies(name, [hashes[row] for row in met])):
             self._note(

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from cocoshard.base.concurrency import map_ahead
 from cocoshard.base.packed import Indices
-from cocoshard.base.problem_log import Problems
+from cocoshard.base.problem_log import Problems, Shelf
 from cocoshard.base.progress import Advance, progress
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset import paths
@@ -24,6 +24,7 @@ from cocoshard.join.rows import Rows
 from cocoshard.pipeline.digests import shard_key
 from cocoshard.pipeline.prepare import Prepared
 from cocoshard.pipeline.shard_task import JoinedRows, ShardPlan, ShardResult
+from cocoshard.storage.faults import explained
 
 Runner = Callable[
     [Sequence[ShardPlan], Advance], Generator[tuple[ShardPlan, ShardResult], None, None]
@@ -134,10 +135,12 @@ def gather_shards(
         if written and _is_usable(transaction, written.shard, plan):
             done[plan] = written
     missing, count = [plan for plan in plans if plan not in done], 0
-    rows = sum(len(plan.rows) for plan in missing)
+    rows, shelf = sum(len(plan.rows) for plan in missing), Shelf()
     with progress("Writing", rows) as advance, closing(run(missing, advance)) as results:
         for plan, written in results:
             done[plan] = written
+            with explained("write", "the temporary folder"):
+                written.problems.move_to(shelf)
             new = [f for f in written.shard.files.values() if f not in plan.old_files.values()]
             count += bool(new)
             staged = (paths.staged_path(plan.generation, file) for file in new)

@@ -103,7 +103,7 @@ def mention_look_alikes(existing: Sequence[str], names: Sequence[str], note: Not
         more = f" So it is with {counted(len(pairs) - 1, 'more class')}." * (len(pairs) > 1)
         note(
             f"The new class {shown(pairs[0][0])} looks like the dataset's {shown(pairs[0][1])}."
-            f"{more} To make them one, add this source again with {flags}"
+            f"{more} To make them one, repeat this add with {flags}"
         )
 
 
