@@ -13,6 +13,7 @@ from typing import Any
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Code, Problem
+from cocoshard.base.temp_folder import close_quietly
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import dumps, loads, without
 
@@ -32,11 +33,13 @@ class Shelf:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, close_quietly, self._file)
 
     def put(self, lines: bytes) -> _Lines:
         with self._lock:
-            return self, self._file.seek(0, os.SEEK_END), self._file.write(lines)
+            start, size = self._file.seek(0, os.SEEK_END), self._file.write(lines)
+            self._file.flush()  # So that a full disk shows here.
+        return self, start, size
 
     def get(self, start: int, size: int) -> bytes:
         with self._lock:

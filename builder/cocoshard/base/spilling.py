@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from cocoshard.base.errors import StorageError
 from cocoshard.base.process import give_back_freed_memory
+from cocoshard.base.temp_folder import close_quietly
 
 SPILLED_BYTES = 7_500_000
 # A batch's images are spilled past this, since Parquet's writer makes two copies of its own.
@@ -41,7 +42,7 @@ class Spool:
             if not self._file:
                 # It has no name, so nothing can cut it short under its map, or leave it behind.
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, _close, self._file)
+                weakref.finalize(self, close_quietly, self._file)
             self._file.writelines(piece.data for piece in self._pieces)
             self._file.flush()
         self._pieces.clear()
@@ -67,11 +68,6 @@ def _explained() -> Iterator[None]:
         raise StorageError(
             f"Cannot write in the temporary folder: {error.strerror}. {remedy}"
         ) from error
-
-
-def _close(file: IO[bytes]) -> None:
-    with suppress(OSError):  # On a full disk, which has been reported.
-        file.close()
 
 
 def spilled(values: npt.NDArray[Any]) -> npt.NDArray[Any]:

@@ -7,7 +7,7 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _PREFIX = "cocoshard-scratch-"
 _LOCK = "in-use"
@@ -49,3 +49,8 @@ def _remove_abandoned() -> None:
                 continue
             with FileLock(lock, timeout=0):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def close_quietly(file: IO[bytes]) -> None:
+    with suppress(OSError):  # On a full disk, which has been reported.
+        file.close()

@@ -21,15 +21,10 @@ _OPTION_GROUPS = {
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         _, _, typed = self.make_parser(ctx).parse_args(list(args))
-        for option, times in Counter(typed).items():
-            if (
-                times > 1
-                and isinstance(option, click.Option)
-                and not (option.multiple or option.is_flag)
-            ):
-                click.echo(
-                    f"Note: {option.opts[0]} is repeated, and only the last counts.", err=True
-                )
+        valued = (p for p in typed if isinstance(p, click.Option) and not p.is_flag)
+        for flag, times in Counter(p.opts[0] for p in valued if not p.multiple).items():
+            if times > 1:
+                click.echo(f"Note: {flag} is repeated, and only the last counts.", err=True)
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

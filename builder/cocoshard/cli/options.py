@@ -75,10 +75,8 @@ def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
     elif kind in (SplitPaths, Renames, Where):
         settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
     elif name == "classes":
-        settings |= {
-            "multiple": True,
-            "callback": lambda _c, _o, own: ",".join(own) if own else None,
-        }
+        settings["multiple"] = True
+        settings["callback"] = lambda _context, _option, own: ",".join(own) if own else None
     elif choices := choices_of(kind):
         settings["type"] = click.Choice(choices)
     elif kind == float | None:
