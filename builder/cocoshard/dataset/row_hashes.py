@@ -96,6 +96,8 @@ def of_values(array: pa.Array) -> Hashes:
         if len(places := _numbers_among(array)):
             hashes[places] = of_values(array.take(places).cast(pa.float64()))
         return hashes
+    if kind == pa.bool_():
+        return hashes_of([b"false", b"true"])[array.cast(pa.int8()).to_numpy()]
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return hashes_of(str(value).lower().encode() for value in to_values(array))
     values = array.to_numpy()

@@ -70,7 +70,8 @@ def declared_format(record: Record) -> str | None:
 
 def rotation_in(attributes: Any) -> float:
     """The degrees by which CVAT turns a box about its centre, or 0 if that leaves it as it is."""
-    angle = to_float(attributes.get("rotation")) if type(attributes) is dict else None
+    given = attributes.get("rotation") if type(attributes) is dict else None
+    angle = to_float(given) if given else None
     return angle if angle and abs(angle) < 1e6 and angle % 180 else 0
 
 

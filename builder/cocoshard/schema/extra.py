@@ -9,6 +9,7 @@ record, by the file's role.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import msgspec
@@ -66,7 +67,15 @@ def home_split(split: str, source_splits: Collection[str]) -> str:
 def encode_patches(patches: Patches, usual_roles: Sequence[str]) -> str | None:
     """An object's `extra`."""
     unusual = unless_usual(patches, usual_roles)
+    if unusual and all(patch.keys() <= {"drop"} for patch in unusual.values()):
+        return _only_dropping(*((role, *patch.get("drop", ())) for role, patch in unusual.items()))
     return dumps(unusual, sort_keys=True) if unusual else None
+
+
+@lru_cache(maxsize=256)
+def _only_dropping(*patches: tuple[str, ...]) -> str:
+    """The same for nearly every object that two files have."""
+    return dumps({role: {"drop": keys} if keys else {} for role, *keys in patches}, sort_keys=True)
 
 
 def parse_patches(text: str | None, usual_roles: Sequence[str] = ()) -> Patches:
@@ -115,7 +124,7 @@ def make_patch(implied: Record, record: Record) -> Patch:
     patch = dict(record.get(NOTES, ()))
     changed = {
         key: value
-        for key, value in record.items()
+        for key, value in (() if record.items() <= implied.items() else record.items())
         if key is not NOTES and implied.get(key) is not value and implied.get(key) != value
     }
     changed.update(patch.get("set", ()))
@@ -167,10 +176,10 @@ def merged(records: Iterable[Record]) -> Record:
     """One record from several files' accounts of it: for each key, the first that says anything."""
     result: Record = {}
     for record in records:
-        if not result:
-            result.update(record)
-        else:
+        if None in result.values() or [] in result.values():
             result.update((k, v) for k, v in record.items() if result.get(k) in (None, []))
+        else:
+            result = {**result, **record, **result}
     result.pop(NOTES, None)
     return result
 

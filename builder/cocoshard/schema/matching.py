@@ -72,8 +72,9 @@ def _is_same(objects: Objects, candidates: deque[int], file: SourceFile, record:
     other_file, other = objects.files[candidates[0]], objects.records[candidates[0]]
     if not _is_same_class(file, record, other_file, other):
         return False
-    if len(candidates) > 1 or file.task == other_file.task:
-        return record.get("bbox") == other.get("bbox")
+    is_same_box = record.get("bbox") == other.get("bbox")
+    if is_same_box or len(candidates) > 1 or file.task == other_file.task:
+        return is_same_box
     # A box round an object's keypoints may be much the smaller.
     shared, smaller, _ = _overlap(record, other)
     return not shared < smaller / 2
