@@ -97,7 +97,8 @@ def of_values(array: pa.Array) -> Hashes:
             hashes[places] = of_values(array.take(places).cast(pa.float64()))
         return hashes
     if kind == pa.bool_():
-        return hashes_of([b"false", b"true"])[array.cast(pa.int8()).to_numpy()]
+        truths: Indices = array.cast(pa.int64()).to_numpy()
+        return hashes_of([b"false", b"true"])[truths]
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return hashes_of(str(value).lower().encode() for value in to_values(array))
     values = array.to_numpy()
