@@ -251,7 +251,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 45 GB for all")
     parser.add_argument(
-        "--converters", type=Path, default=Path(sys.prefix), help="a venv with hotcoco and panlabel"
+        "--converters",
+        type=Path,
+        default=Path(sys.prefix),
+        help="a venv with hotcoco, panlabel and Pillow",
     )
     args = parser.parse_args()
     os.environ.update(
