@@ -149,7 +149,7 @@ def test_conditions_choose_the_same_rows_in_a_build_and_an_export(
     [
         ({"classes": ["dgo"]}, "has no class 'dgo'. Did you mean 'dog'"),
         ({"rename": {"Cat": "lynx"}}, "has no class 'Cat'. Did you mean 'cat'"),
-        ({"rename": {"cat": "lynx"}, "classes": ["cat"]}, "has no class 'cat'"),
+        ({"rename": {"cat": "lynx"}, "classes": ["cat"]}, "has no class 'cat' once --rename"),
         ({"where": "contry=KE"}, "no column 'contry'.* Did you mean 'country'"),
         ({"where": "category=cow"}, "no class 'cow'"),
         ({"where": "depth>deep"}, "holds double"),

@@ -80,6 +80,16 @@ def test_the_folder_has_class_indices_quoted_names_and_a_val(tmp_path):
     assert build_labelled(tmp_path / "yolo", tmp_path / "back").names == names
 
 
+def test_a_class_without_a_row_is_named_and_can_be_left_out(tmp_path):
+    categories = [{"id": n, "name": name} for n, name in enumerate(["pets", "cat", "herd"])]
+    records = [{"category_id": 1}, {"category_id": 2, "iscrowd": 1}]
+    *_, result = export(tmp_path, records, categories=categories)
+    assert "the dataset's: 'pets', 'herd'. --classes" in " ".join(result.notes)
+    result = cocoshard.export(tmp_path / "out", tmp_path / "cats", layout="yolo", classes="cat")
+    assert load(tmp_path / "cats")[0]["names"] == {0: "cat"}
+    assert "no object here" not in " ".join(result.notes)
+
+
 def test_splits_keep_their_names(tmp_path):
     files = {"d.yaml": "train: a\nval: b\ntest: c\nNight: d\nnames: [cat]\n"}
     files |= pictures(*(f"{f}/1.jpg" for f in "abcd")) | {f"{f}/1.txt": ROW for f in "abd"}
@@ -105,7 +115,9 @@ def test_what_a_box_loses_is_counted(tmp_path):
     assert rows == [[0, 5, 25, 10, 10], [0, 20, 15, 40, 30]]
     losses = {"clipped": 1, "without_size": 4, "repeats": 1, "crowds": 1, "captions": 1}
     assert result.counts == {"objects": 2, **losses}
-    assert [note[-4:] for note in result.notes[1:]] == [": 1.", ": 4.", ": 1.", ": 1.", ": 1."]
+    *told, unused = result.notes[1:]
+    assert [note[-4:] for note in told] == [": 1.", ": 4.", ": 1.", ": 1.", ": 1."]
+    assert "'dog'" in unused
 
 
 def test_segment_gives_each_object_one_outline(tmp_path):

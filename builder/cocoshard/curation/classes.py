@@ -25,8 +25,9 @@ def require_known(curation: Curation, names: Collection[str], location: str) -> 
     ):
         for name in wanted:
             if name not in known:
+                after = " once --rename has been applied" * (name in names)
                 raise SourceError(
-                    f"{option}: {location} has no class {shown(name)}. "
+                    f"{option}: {location} has no class {shown(name)}{after}. "
                     f"{nearest(name, known, 'classes')}"
                 )
 

@@ -63,6 +63,8 @@ class Encoded:
     records: dict[tuple[str, str], list[bytes]] = field(default_factory=dict)
     table: TableFile = field(default_factory=TableFile)
     splits: set[str] = field(default_factory=set)
+    # The indices of those that have an object.
+    classes: set[int] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, path: str, table: str, records: Sequence[Any]) -> None:

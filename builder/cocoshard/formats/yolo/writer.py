@@ -5,7 +5,6 @@ import json
 import os
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +13,7 @@ from itertools import repeat
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError
-from cocoshard.base.text import shown
+from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
 from cocoshard.formats.normalise import NormalisedImage, Normaliser
 from cocoshard.formats.protocols import Embedded, Encoded, LabelFile, Request
@@ -73,10 +72,11 @@ class _YoloEncoder:
         into.splits.add(image.split)
         folder, name = self.folders[image.split], image.record["file_name"]
         stem = posixpath.splitext(name)[0]
-        yield LabelFile(f"labels/{folder}/{stem}.txt", self._labels(row, width, height, counts))
+        yield LabelFile(f"labels/{folder}/{stem}.txt", self._labels(row, width, height, into))
         yield Embedded(f"images/{folder}/{name}", "image", _trainable, "converted_images")
 
-    def _labels(self, row: Record, width: int, height: int, counts: Counter[str]) -> bytes:
+    def _labels(self, row: Record, width: int, height: int, into: Encoded) -> bytes:
+        counts = into.counts
         shape, lines = getattr(Shapes(counts, self.keypoint_count), self.task), []
         # Enough for a thousandth of a pixel or so.
         digits = max(6, len(str(max(width, height))) + 3)
@@ -90,6 +90,7 @@ class _YoloEncoder:
                 counts["crowds"] += 1
             elif numbers := shape(box, cell, width, height):
                 lines.append(_row_pattern(len(numbers), digits, is_posed) % (label, *numbers))
+                into.classes.add(label)
             else:
                 counts["without_size"] += 1
         unique = dict.fromkeys(lines)
@@ -105,6 +106,7 @@ class YoloWriter:
         self._keypoint_count = _keypoint_count(normaliser) if request.task == "pose" else 0
         self._folders = _split_folders(normaliser.splits)
         self._written: set[str] = set()
+        self._used: set[int] = set()
         self.encoder = _YoloEncoder(request.task, self._keypoint_count, self._folders)
 
     def paths(self) -> list[str]:
@@ -112,6 +114,7 @@ class YoloWriter:
 
     def add(self, encoded: Encoded) -> None:
         self._written |= encoded.splits
+        self._used |= encoded.classes
         self._request.counts.update(encoded.counts)
 
     def finish(self) -> dict[str, str]:
@@ -156,6 +159,11 @@ class YoloWriter:
         for name, sentence in _LOSSES.items():
             if counts[name]:
                 note(sentence.format(f"{counts[name]:,}"))
+        if unused := [c["name"] for n, c in enumerate(self._categories) if n not in self._used]:
+            note(
+                f"Classes with no object here, which {_YAML} lists so that the indices stay the "
+                f"dataset's: {listed(map(shown, unused))}. --classes can leave them out."
+            )
         if "segmentation" in self._members and task in ("detect", "pose"):
             note(f"--task {task} writes no outlines. --task segment or obb does.")
         if "keypoints" in self._members and task != "pose":
