@@ -1,19 +1,18 @@
 """Write a COCO source of very many small images, each with seven boxes that have a polygon.
 
-    make_many.py OUT --images 1000000          # 1.3 GB of JSON; the images are hard links
+    make_many.py OUT --images 1000000          # 1.3 GB of JSON, and 4 GB of files
     make_many.py OUT --images 1000000 --zip    # the same in OUT/source.zip
 
 `wrong-sizes.txt` is the same JSON with another size for every image, which is a problem for each.
 """
 
 import argparse
-import os
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from make_source import COUNTRIES, POOL, picture
+from make_source import COUNTRIES, POOL, picture, with_comment
 
 OBJECTS = 7
 
@@ -58,11 +57,12 @@ def main() -> None:
     out, rng = args.out, np.random.default_rng(0)
     pool = [picture(rng, (48, 36)) for _ in range(POOL)]
     (out / "world_images").mkdir(parents=True)
+
+    def image(n: int) -> bytes:
+        return with_comment(pool[n % POOL], name_of(n).encode())
+
     for n in () if args.zip else range(args.images):
-        if n < POOL:
-            (out / "world_images" / name_of(n)).write_bytes(pool[n])
-        else:
-            os.link(f"{out}/world_images/{name_of(n % POOL)}", f"{out}/world_images/{name_of(n)}")
+        (out / "world_images" / name_of(n)).write_bytes(image(n))
     texts = {
         "metadata.csv": table(args.images),
         "wrong-sizes.txt": coco(args.images, 49),
@@ -76,7 +76,7 @@ def main() -> None:
             for name in texts:
                 archive.write(out / name, name)
             for n in range(args.images):
-                archive.writestr(f"world_images/{name_of(n)}", pool[n % POOL])
+                archive.writestr(f"world_images/{name_of(n)}", image(n))
 
 
 if __name__ == "__main__":

@@ -153,10 +153,10 @@ def copying_huge() -> Iterator[None]:
             is_done.set()
 
 
-def lots(items: Iterable[T]) -> Iterator[list[T]]:
+def lots(items: Iterable[T], count: int = _LOT) -> Iterator[list[T]]:
     """The items, in lists that are short enough to hold as Python objects."""
     rest = iter(items)
-    while lot := list(islice(rest, _LOT)):
+    while lot := list(islice(rest, count)):
         yield lot
 
 

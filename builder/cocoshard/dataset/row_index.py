@@ -17,6 +17,7 @@ from cocoshard.rows.columns import NAME_KEYS, SOURCE_NAME
 from cocoshard.rows.image_header import with_orientation
 from cocoshard.rows.records import RowExtra, default_source_split
 
+HASH = pa.binary(16)
 SCHEMA = pa.schema(
     {
         "split": pa.string(),
@@ -27,7 +28,7 @@ SCHEMA = pa.schema(
         "path": pa.string(),
         "image_size": pa.int64(),
         # XXH3-128 of the file as the source had it.
-        "image_hash": pa.binary(16),
+        "image_hash": HASH,
         "annotations_hash": pa.uint64(),
         # Of the file's path, size and stamp, so that an unchanged one need not be read again.
         "file_key": pa.uint64(),
@@ -40,7 +41,7 @@ SCHEMA = pa.schema(
         "shrunk": pa.int32(),
         # Of the image in the row, if that is not the source's file.
         "stored_size": pa.int64(),
-        "stored_hash": pa.binary(16),
+        "stored_hash": HASH,
         # The parts of the row that are not as its source's files have them. Beside `covered`, it is
         # null only where format 2 keeps the other sources' claims in the row.
         "borrowed": pa.list_(pa.string()),

@@ -22,9 +22,10 @@ from cocoshard.dataset.row_index import FileKeys, Indexing
 from cocoshard.rows.labels import extend_labels
 from cocoshard.rules.classes import renamed_classes
 from cocoshard.rules.editing import Curator, Editor
+from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import Rules, without_frozen
 from cocoshard.rules.selecting import Ruling, curate_source, still_true, without_rows
-from cocoshard.rules.splits import ImageHashes, Settled, assign_splits
+from cocoshard.rules.splits import Settled, assign_splits
 from cocoshard.sources.labels import source_format
 from cocoshard.sources.source import PlacedBatch, Rows, Source
 
@@ -143,7 +144,11 @@ def prepare(
     hashes = ImageHashes(None, rules.sizes)
 
     def fates(rows: Rows) -> dict[int, str | None]:
-        return rules.fates(rows.images, *hashes.of([rows], False)) if rules.pictures else {}
+        return (
+            rules.fates(rows.images, hashes.of([rows], False)[0].to_pylist())
+            if rules.pictures
+            else {}
+        )
 
     source = without_rows(source, {row for row, split in fates(source.rows).items() if not split})
     known = renamed_before(source.origins.values())

@@ -1,27 +1,26 @@
 """Which split each row goes to: its source's, its folder's, or one chosen by ratios or a column."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
-from cocoshard.base.progress import progress
 from cocoshard.base.split_names import split_name, split_order
 from cocoshard.base.text import counted, listed, nearest, shown
 from cocoshard.base.values import id_text
 from cocoshard.dataset.features import features_of
 from cocoshard.rows.arrays import indices
-from cocoshard.sources.source import Rows, Source
+from cocoshard.rules.image_hashes import ImageHashes
+from cocoshard.sources.source import Source
 from cocoshard.sources.table.matching import roboflow_original
 
 _MOST_SPLITS = 100
@@ -115,7 +114,7 @@ def _by_ratios(
         )
     ratios = _shares(options)
     groups = _groups(source, own, options.group_by, divided, report)
-    (hashes,) = ImageHashes(settled.row_index).of([source.rows])
+    hashes = ImageHashes(settled.row_index).of([source.rows])[0].to_pylist()
     rows = [row for row, split in enumerate(own) if split == divided]
     names, last_place = source.images.names, _last_places(settled)
     places = [
@@ -266,54 +265,6 @@ def _report_leaks(source: Source, groups: list[str], splits: list[str], report: 
 def has_column(source: Source, column: str) -> bool:
     name = source.origin.table_columns.get(column) or column
     return name in source.images.cells or name in source.origin.image_keys
-
-
-class ImageHashes:
-    """The hashes of images that may be known already, or may be copies of one another.
-
-    Only files of equal size can be equal, and one that was read before is not read again.
-    """
-
-    def __init__(self, index: pa.Table | None, sizes: Iterable[int] = ()) -> None:
-        """The images that are known are those of a row index, and others of these sizes."""
-        self._known: dict[int | None, bytes] = {}
-        self._sizes = set(sizes)
-        if index is not None:
-            # A row that borrows may have another source's picture, and not that of its file.
-            own = index.filter(pc.equal(pc.list_value_length(index["borrowed"]).fill_null(0), 0))
-            keys, contents = own.select(["file_key", "image_hash"]).drop_null().to_pydict().values()
-            self._known = dict(zip(keys, contents, strict=True))
-            self._sizes |= {*index["image_size"].to_pylist(), *index["stored_size"].to_pylist()}
-
-    def remember(self, rows: Rows, hashes: Sequence[bytes | None]) -> None:
-        """Know these rows' images from now on, where they have a hash."""
-        keys, sizes = rows.images.file_keys.to_pylist(), rows.images.sizes.tolist()
-        for key, size, content in zip(keys, sizes, hashes, strict=True):
-            if content:
-                self._known[key] = content
-                self._sizes.add(size)
-        self._known.pop(None, None)
-
-    def of(self, parts: Sequence[Rows], with_copies: bool = True) -> list[list[bytes | None]]:
-        """Each row's hash, or None if no known image and no other of these rows can have it."""
-        sizes = Counter(self._sizes)
-        sizes.update(size for rows in parts for size in rows.images.sizes.tolist())
-        found = []
-        for rows in parts:
-            keys = rows.images.file_keys.to_pylist()
-            hashes = list(map(self._known.get, keys))
-            unknown = [
-                row
-                for row, size in enumerate(rows.images.sizes.tolist())
-                if hashes[row] is None and (sizes[size] > 1 if with_copies else size in self._sizes)
-            ]
-            with progress("Looking for copies", len(unknown)) as advance:
-                for row, content in zip(unknown, rows.image_hashes(indices(unknown)), strict=True):
-                    hashes[row] = self._known[keys[row]] = content
-                    self._known.pop(None, None)
-                    advance(1)
-            found.append(hashes)
-        return found
 
 
 def _column_values(source: Source, column: str, option: str) -> list[str | None]:

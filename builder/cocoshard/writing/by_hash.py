@@ -62,10 +62,11 @@ from cocoshard.rows.labels import (
 )
 from cocoshard.rows.merged import merged_schema
 from cocoshard.rules.editing import Curator
+from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import Rules
 from cocoshard.rules.prepare import divide, renamed_before
 from cocoshard.rules.selecting import Ruling, curate_source, shrinking_notes, without_rows
-from cocoshard.rules.splits import ImageHashes, has_column
+from cocoshard.rules.splits import has_column
 from cocoshard.sources.coco.layout import NotCocoError
 from cocoshard.sources.files.cache import is_known_as_same, remember_as_same
 from cocoshard.sources.labels_only import names_known_images
@@ -239,7 +240,9 @@ class ByHash(Placing):
             whole, items, hashes = listed.join(
                 images.known, earlier.origin if earlier else None, only, columns
             )
-        self._hashes.remember(whole.rows, list(map(hashes.get, whole.images.file_keys.to_pylist())))
+        self._hashes.remember(
+            whole.rows, pa.array(map(hashes.get, whole.images.file_keys.to_pylist()), pa.binary(16))
+        )
         is_table = isinstance(listed, ListedTable)
         if is_table:  # No other curation or rule is about cells.
             steps = [rule.curation for rule in self._output.rules.items if rule.curation.scrub]
@@ -383,12 +386,12 @@ class ByHash(Placing):
         `beside` has the pictures that the other sources of the run bring.
         """
         rules, exports = self._output.rules, self._output.own_exports
-        (files,) = self._hashes.of([whole.rows], with_copies=False)
+        files = self._hashes.of([whole.rows], with_copies=False)[0].to_pylist()
         has_pictures = not isinstance(self._given[name].listed, Pictureless)
         if has_pictures:
             is_alone = {*self._before.sources, *self._given} - self._before.lone_tables == {name}
             files = exports.look_at(whole, files, is_alone, self._output.version)
-            self._hashes.remember(whole.rows, files)
+            self._hashes.remember(whole.rows, pa.array(files, pa.binary(16)))
         hashes = exports.originals(files)
         # YOLO's labels alone take the stored picture's size, which is no sign that they saw it.
         is_sized = has_pictures or whole.origin.format != "yolo"
@@ -415,7 +418,7 @@ class ByHash(Placing):
 
     def _pictures(self, source: Source) -> list[bytes | None]:
         (hashes,) = self._hashes.of([source.rows], with_copies=False)
-        return self._output.own_exports.originals(hashes)
+        return self._output.own_exports.originals(hashes.to_pylist())
 
     def _have_passed(
         self, name: str, beside: set[bytes | None], source: Source, tested: set[str]

@@ -21,9 +21,10 @@ from cocoshard.base.split_names import split_order
 from cocoshard.base.text import as_unicode, counted, listed, shown
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.columns import SOURCE_NAME
+from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import without_frozen
 from cocoshard.rules.prepare import Prepared
-from cocoshard.rules.splits import ImageHashes, divide_new_rows, has_column, row_problem
+from cocoshard.rules.splits import divide_new_rows, has_column, row_problem
 from cocoshard.sources.source import Images, ListedSource, Rows
 from cocoshard.sources.table.matching import roboflow_original
 from cocoshard.writing.output import Output
@@ -113,7 +114,7 @@ class Matcher:
     def match(self, arrivals: Sequence[Arrival], report: Callable[[str], Report]) -> None:
         """`report` gives the `Report` for a source's problems, by its name."""
         rows = [*(a.prepared.source.rows for a in arrivals), *(a.dropped for a in arrivals)]
-        hashes = self._hashes.of(rows)
+        hashes = [own.to_pylist() for own in self._hashes.of(rows)]
         self._find_old(list(chain.from_iterable(hashes)))
         for arrival, own in zip(arrivals, hashes, strict=False):
             self._place(arrival, own, report(arrival.name))
