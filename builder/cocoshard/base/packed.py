@@ -112,6 +112,31 @@ def spilled_column(column: pa.Array) -> pa.Array:
     )
 
 
+def spilled_table(table: pa.Table) -> pa.Table:
+    """The same table in one piece, with its large columns in temporary files."""
+    columns = [spilled_column(column.combine_chunks()) for column in table.columns]
+    return pa.table(columns, schema=table.schema)
+
+
+def taken(table: pa.Table, rows: Indices) -> pa.Table:
+    """Like `take`, but a large table is not joined first, and a large result is spilled."""
+    if table.get_total_buffer_size() < SPILLED_BYTES:
+        return table.take(rows)
+
+    def column(values: pa.ChunkedArray) -> pa.Array:
+        starts = np.cumsum([0, *map(len, values.chunks)])
+        numbers = np.searchsorted(starts, rows, "right") - 1
+        parts = [own.take(rows[numbers == n] - starts[n]) for n, own in enumerate(values.chunks)]
+        if len(parts) == 1:
+            return spilled_column(parts[0])
+        order = np.argsort(np.argsort(numbers, kind="stable"))
+        return spilled_column(pa.concat_arrays(parts).take(order))
+
+    found = pa.table(list(map(column, table.columns)), schema=table.schema)
+    _unload()
+    return found
+
+
 def gathered(values: npt.NDArray[Any], positions: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """`values[positions]`, spilled if it is large, and then never whole in memory."""
     if max(values.nbytes, positions.nbytes) < SPILLED_BYTES:

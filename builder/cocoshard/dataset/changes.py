@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, StorageError
+from cocoshard.base.joins import turns
 from cocoshard.base.packed import Indices
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
@@ -17,8 +18,8 @@ from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_hashes import Hashes, mixed, of_bytes, of_values
 from cocoshard.dataset.row_index import SCHEMA
 from cocoshard.dataset.stored_rows import StoredRows
-from cocoshard.rows.arrays import indices
 
+_ROWS_AT_ONCE = 1 << 17
 _CONTENT = ("annotations_hash", "cells_hash")
 # Rows are paired by each of these in turn, so that each copy of an image finds its own.
 _PAIRINGS = (
@@ -119,18 +120,24 @@ def differences(old: Dataset | None, new: Dataset, index: pa.Table | None = None
 
 
 def _objects_removed(old: Dataset, new: Dataset, changes: Changes) -> int:
-    def objects(dataset: Dataset, rows: Indices) -> Hashes:
+    had, has = StoredRows.of(old), StoredRows.of(new)
+
+    def objects(stored: StoredRows, rows: Indices) -> Hashes:
         """A key for each object of these rows, from its id and its row's place among them."""
         order, start, keys = np.argsort(rows), 0, [np.empty(0, np.uint64)]
-        for batch in StoredRows.of(dataset).take(rows[order]).batches(["objects.id"]):
+        for batch in stored.take(rows[order]).batches(["objects.id"]):
             ids, places = batch["objects"].field("id"), order[start : start + len(batch)]
             owners = np.repeat(places, np.diff(ids.offsets.to_numpy())).astype(np.uint64)
             keys.append(mixed(of_values(ids.flatten()) + mixed(owners)))
             start += len(batch)
         return _numbered(np.concatenate(keys))
 
-    before = objects(old, np.concatenate([changes.changed[:, 0], changes.removed]))
-    return int((~np.isin(before, objects(new, changes.changed[:, 1]))).sum())
+    pairs, removed = changes.changed, 0
+    for start in range(0, len(pairs), _ROWS_AT_ONCE):
+        before, after = pairs[start : start + _ROWS_AT_ONCE].T
+        removed += int(np.isin(objects(had, before), objects(has, after), True, True).sum())
+    batches = had.take(changes.removed).batches(["objects.id"])
+    return removed + sum(len(batch["objects"].field("id").flatten()) for batch in batches)
 
 
 def compare(
@@ -177,18 +184,15 @@ def _only_in(names: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
 def _keys(index: pa.Table, names: Sequence[str], rows: Indices) -> Hashes:
     """A hash of these columns for each of these rows."""
     keys = np.zeros(len(rows), np.uint64)
-    if not len(rows):
-        return keys
-    for name in names:
-        column = index[name].take(rows).combine_chunks()
-        own = column.to_numpy() if name in _CONTENT else of_bytes(column.cast("binary"))
-        keys = mixed(keys + own + np.uint64(1))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        for name in names:
+            column = index[name].take(rows[part]).combine_chunks()
+            own = column.to_numpy() if name in _CONTENT else of_bytes(column.cast("binary"))
+            keys[part] = mixed(keys[part] + own + np.uint64(1))
     return keys
 
 
 def _numbered(keys: Hashes) -> Hashes:
     """Make equal keys distinct, so that the n-th on one side meets the n-th on the other."""
-    order = np.argsort(keys, kind="stable")
-    turns = indices(range(len(keys)))
-    turns[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return keys + turns.astype(np.uint64)
+    return keys + turns(keys).astype(np.uint64)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from cocoshard.base.errors import DatasetError, MissingFileError, UsageError
@@ -34,7 +35,7 @@ from cocoshard.dataset.manifest import (
 )
 from cocoshard.dataset.pictures import Holder, entries_of
 from cocoshard.dataset.row_hashes import cell_columns, of_cells
-from cocoshard.dataset.row_index import SCHEMA, Indexing, RowIndexer, decode_index
+from cocoshard.dataset.row_index import SCHEMA, Indexing, RowIndexer, joined_index
 from cocoshard.dataset.shards import ShardReader, measure
 from cocoshard.dataset.versions import (
     find_version,
@@ -129,10 +130,11 @@ class Dataset:
         """The row index, unless it is lost or the dataset is from before there was one."""
         with suppress(DatasetError, MissingFileError):
             if "rows" in self.manifest.attachments:
-                index = decode_index(self.attachment("rows"))
-                if index.schema.names == SCHEMA.names[:-1]:
-                    return self._upgraded(index)
-                return index if index.schema.names == SCHEMA.names else None
+                data = self.attachment("rows")
+                names = pq.read_schema(pa.BufferReader(data)).names
+                if names == SCHEMA.names[:-1]:
+                    return self._upgraded(joined_index([data], SCHEMA.remove(len(names))))
+                return joined_index([data]) if names == SCHEMA.names else None
         return None
 
     def _upgraded(self, index: pa.Table) -> pa.Table:

@@ -1,14 +1,16 @@
 """The row index: what tells each row from the others, without reading a shard."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
+from cocoshard.base.packed import Indices, Mask, spilled_column
 from cocoshard.base.problems import Code, Problem
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import Origin
@@ -48,6 +50,8 @@ SCHEMA = pa.schema(
     }
 )
 NAMING = "split source_split image_id file_name path source_name source_image_id".split()
+FILE_KEYS = ["source_name", "path", "file_key"]
+PICTURE_COLUMNS = ["image_size", "image_hash", "stored_size", "stored_hash"]
 _GROUP_ROWS = 1 << 17
 # The `file_key` of each image file, by its source and its path.
 FileKeys: TypeAlias = dict[tuple[str | None, str], int]
@@ -149,10 +153,32 @@ def original_of(extra: RowExtra, stored: bytes | memoryview) -> tuple[int, bytes
     return None
 
 
-def claimants(index: pa.Table) -> Iterator[list[str]]:
-    """The sources that speak of each row of a row index, its owner first."""
-    pairs = zip(index[SOURCE_NAME].to_pylist(), index["covered"].to_pylist(), strict=True)
-    return ([owner, *(others or ())] for owner, others in pairs)
+def file_keys_in(index: pa.Table) -> FileKeys:
+    owners, paths, keys = index.select(FILE_KEYS).to_pydict().values()
+    return dict(zip(zip(owners, paths, strict=True), keys, strict=True))
+
+
+def claimants(index: pa.Table) -> tuple[Indices, pa.ChunkedArray]:
+    """Each row's position and a source that speaks of it, for all such pairs. Owners come first."""
+    covered = index["covered"].combine_chunks()
+    rows = np.append(np.arange(len(index)), covered.value_parent_indices())
+    return rows, pa.chunked_array([*index[SOURCE_NAME].chunks, covered.flatten()])
+
+
+def claimed_by(index: pa.Table, names: Iterable[str | None]) -> Mask:
+    """Which rows any of these sources speaks of. None stands for the one that `build` read."""
+    return _claims(index, names, True)
+
+
+def claimed_beyond(index: pa.Table, names: Iterable[str | None]) -> Mask:
+    """Which rows a source speaks of that is none of these."""
+    return _claims(index, names, False)
+
+
+def _claims(index: pa.Table, names: Iterable[str | None], is_among: bool) -> Mask:
+    (rows, sources), found = claimants(index), np.zeros(len(index), np.bool_)
+    found[rows[np.asarray(pc.is_in(sources, pa.array(names, pa.string()))) == is_among]] = True
+    return found
 
 
 def encode_index(index: pa.Table) -> bytes:
@@ -168,6 +194,18 @@ def encode_index(index: pa.Table) -> bytes:
 
 def decode_index(data: bytes) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+
+
+def joined_index(parts: Sequence[bytes | pa.Table], schema: pa.Schema = SCHEMA) -> pa.Table:
+    """One row index of some parts, encoded or not. A large one is spilled, a column at a time."""
+    files = [pq.ParquetFile(pa.BufferReader(p)) if isinstance(p, bytes) else p for p in parts]
+
+    def column(field: pa.Field) -> pa.Array:
+        own = (f if isinstance(f, pa.Table) else f.read([field.name], False) for f in files)
+        chunks = [chunk for table in own for chunk in table[field.name].chunks]
+        return spilled_column(pa.chunked_array(chunks, field.type).combine_chunks())
+
+    return pa.table(list(map(column, schema)), schema=schema)
 
 
 def copies_across_splits(index: pa.Table) -> Iterator[tuple[Record, Record]]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from cocoshard.base.joins import shared_texts, tally
 from cocoshard.base.problems import Problems
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import features_of, schema_of
@@ -141,7 +142,7 @@ def traits_of(
 
 def _owned_rows(index: pa.Table) -> Counter[tuple[str, str, str]]:
     """How many rows each source has in each split's shards."""
-    columns = (index[name].to_pylist() for name in (SOURCE_NAME, "split", "shard"))
+    columns = (shared_texts(index[name]) for name in (SOURCE_NAME, "split", "shard"))
     return Counter(zip(*columns, strict=True))
 
 
@@ -151,7 +152,7 @@ def covered_rows(dataset: Dataset) -> Counter[str]:
 
 
 def covered_in(index: pa.Table) -> Counter[str]:
-    return Counter(index["covered"].combine_chunks().flatten().to_pylist())
+    return tally(pc.list_flatten(index["covered"]))
 
 
 def to_read_again(sources: Iterable[AddedSource], index: pa.Table) -> tuple[AddedSource, ...]:

@@ -17,7 +17,7 @@ from cocoshard.base.text import counted, flag, listed, nearest, shown
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import claimants
+from cocoshard.dataset.row_index import claimed_beyond, claimed_by
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rules.classes import renamed_classes
@@ -128,8 +128,7 @@ def erasing(dataset: Dataset, selection: Selection) -> Decision:
     chosen = _of_any_version(dataset, every, selection)
     if is_source:  # A picture that another source has too is not this one's to erase.
         alone = {selection.source, None, *(s.name for s in dataset.manifest.sources if s.is_table)}
-        shared = [not alone.issuperset(own) for own in claimants(index)]
-        theirs = index.filter(pa.array(shared, pa.bool_()))["image_hash"]
+        theirs = index["image_hash"].filter(claimed_beyond(index, alone))
         chosen = chosen.filter(pc.invert(pc.is_in(chosen["image_hash"], theirs)))
     parts = []
     for image, request in requests.items():
@@ -173,8 +172,7 @@ def _of_any_version(dataset: Dataset, index: pa.Table, selection: Selection) -> 
     if source := selection.source:
         # Rows that `build` wrote name no source.
         is_first = source == _source_names(dataset)[0]
-        fits = [source in own or (is_first and not own[0]) for own in claimants(index)]
-        index = index.filter(pa.array(fits, pa.bool_()))
+        index = index.filter(claimed_by(index, [source, None] if is_first else [source]))
     return index
 
 
@@ -288,13 +286,13 @@ def _selected(
     is_chosen = _passing(dataset, selection.where)
     if selection.split and not (is_repeat and selection.split not in dataset.splits()):
         (split,) = dataset.splits(selection.split)
-        is_chosen &= np.array(index["split"].to_pylist()) == split
+        is_chosen &= pc.equal(index["split"], split).to_numpy()
     elif selection.split:
         is_chosen[:] = False
     if selection.source and selection.source not in _source_names(dataset) and not is_repeat:
         raise _no_source_error(dataset, selection.source)
     if selection.source and dataset.manifest.sources:
-        is_chosen &= [selection.source in own for own in claimants(index)]
+        is_chosen &= claimed_by(index, [selection.source])
     rows = np.flatnonzero(is_chosen)
     if not selection.images:
         if not (len(rows) or is_repeat):

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
+from cocoshard.base.joins import is_in
 from cocoshard.base.options import Condition, Curation, SplitOptions
+from cocoshard.base.packed import Mask
 from cocoshard.base.split_names import split_name
 from cocoshard.base.values import digest
 from cocoshard.dataset.manifest import Rule
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.row_index import HASH
 from cocoshard.rows.columns import ROW_COLUMNS, SOURCE_NAME
 from cocoshard.sources.source import Images, Source
 
@@ -124,7 +128,7 @@ class Rules:
                 steps.append(curation)
         return tuple(steps)
 
-    def fates(self, images: Images, hashes: Sequence[bytes | None]) -> dict[int, str | None]:
+    def fates(self, images: Images, hashes: pa.Array) -> dict[int, str | None]:
         """For each row that a rule names, by its position: its split, or None if it stays out."""
         named = {
             (picture.content, picture.copy): (rule.number, rule.split)
@@ -132,31 +136,29 @@ class Rules:
             if rule.pictures
             for picture in self.pictures.get(rule.number, ())
         }
-        contents, found = {content for content, _ in named}, {}
-        for row, own in enumerate(hashes):
-            if own and own.hex() in contents:
-                copy = copy_key(images.source_splits[row], images.names[row])
-                rules = [named[key] for key in ((own.hex(), ""), (own.hex(), copy)) if key in named]
-                if rules:
-                    found[row] = max(rules, key=lambda rule: rule[0])[1]
+        contents, found = pa.array((bytes.fromhex(own) for own, _ in named), HASH), {}
+        for row in np.flatnonzero(is_in(hashes, contents)).tolist():
+            own = hashes[row].as_py().hex()
+            copy = copy_key(images.source_splits[row], images.names[row])
+            if rules := [named[key] for key in ((own, ""), (own, copy)) if key in named]:
+                found[row] = max(rules, key=lambda rule: rule[0])[1]
         return found
 
-    def still_failing(self, source: Source, hashes: Sequence[bytes | None]) -> Iterator[int]:
-        """The rows whose pictures a `--where` removed for a cell that this source does not give.
+    def still_failing(self, source: Source, hashes: pa.Array) -> Mask:
+        """Which rows' pictures a `--where` removed for a cell that this source does not give.
 
         Their blank would pass for another value than the one that was removed.
         """
-        images = source.images
+        images, found = source.images, np.zeros(len(hashes), np.bool_)
         for rule in self.items:
             if rule.curation and rule.number in self.pictures:
-                removed = {bytes.fromhex(own.content) for own in self.pictures[rule.number]}
+                removed = (bytes.fromhex(own.content) for own in self.pictures[rule.number])
                 columns = {condition.column for condition in excluding(rule.curation)}
                 has_cells = np.full(len(images), columns <= set(source.schema.names))
                 if not columns.isdisjoint(source.origin.table_columns.values()):
                     has_cells &= images.has_table_row
-                yield from (
-                    n for n, own in enumerate(hashes) if own in removed and not has_cells[n]
-                )
+                found |= is_in(hashes, pa.array(removed, HASH)) & ~has_cells
+        return found
 
 
 def excluding(curation: Curation) -> list[Condition]:

@@ -144,11 +144,7 @@ def prepare(
     hashes = ImageHashes(None, rules.sizes)
 
     def fates(rows: Rows) -> dict[int, str | None]:
-        return (
-            rules.fates(rows.images, hashes.of([rows], False)[0].to_pylist())
-            if rules.pictures
-            else {}
-        )
+        return rules.fates(rows.images, *hashes.of([rows], False)) if rules.pictures else {}
 
     source = without_rows(source, {row for row, split in fates(source.rows).items() if not split})
     known = renamed_before(source.origins.values())

@@ -216,8 +216,9 @@ class _Trial:
         self._require_some(stays, may_lack_objects or not is_empty[stays].all())
         kept = {p for row, own in doubts.items() if stays[row] for p in own}
         gone = set(chain.from_iterable(by_row.values())) - kept
-        source = without_names(source, np.flatnonzero(~stays))
-        source = replace(source, rows=source.rows.take(np.flatnonzero(stays)))
+        if not stays.all():
+            source = without_names(source, np.flatnonzero(~stays))
+            source = replace(source, rows=source.rows.take(np.flatnonzero(stays)))
         is_taken_out = _goes_with_its_source(self._source, source, self._filter)
         problems = Problems.of(
             p
@@ -312,7 +313,8 @@ def shrinking_notes(curation: Sequence[Curation], index: pa.Table) -> Iterator[s
 
 def _problems_by_row(source: Source) -> dict[int, list[Problem]]:
     named = [(key, problem) for problem in source.problems if (key := image_of(problem))]
-    rows = {key: row for row, key in enumerate(source.images.keys())} if named else {}
+    wanted, keys = dict(named), source.images.keys() if named else ()
+    rows = {key: row for row, key in enumerate(keys) if key in wanted}
     found = defaultdict(list)
     for key, problem in named:
         if key in rows:

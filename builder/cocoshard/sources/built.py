@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.errors import UsageError
+from cocoshard.base.joins import shared_texts
 from cocoshard.base.options import SplitOptions
-from cocoshard.base.packed import Indices, Integers, Texts
+from cocoshard.base.packed import Indices, Integers, Spool, Texts, spilled, spilled_table, taken
 from cocoshard.base.problems import Code, Note, Problems, Report, is_leak
 from cocoshard.base.text import counted
 from cocoshard.base.values import digest
@@ -133,8 +134,8 @@ class _BuiltRows(Rows):
             paths=Texts.of_arrow(index["path"].combine_chunks().fill_null("")),
             sizes=sizes,
             file_keys=index["file_key"].combine_chunks(),
-            source_splits=index["source_split"].to_pylist(),
-            splits=index["split"].to_pylist(),
+            source_splits=shared_texts(index["source_split"]),
+            splits=shared_texts(index["split"]),
             image_bytes=sizes,
             annotation_bytes=self.annotation_bytes,
             has_table_row=np.ones(len(index), np.bool_),
@@ -146,8 +147,8 @@ class _BuiltRows(Rows):
         return replace(
             self,
             stored=self.stored.take(positions),
-            index=self.index.take(positions),
-            plain_columns=self.plain_columns.take(positions),
+            index=taken(self.index, positions),
+            plain_columns=taken(self.plain_columns, positions),
             annotation_bytes=self.annotation_bytes[positions],
             objects=self.objects[positions],
         )
@@ -243,34 +244,38 @@ def _rows(dataset: Dataset) -> tuple[_BuiltRows, Indices | None]:
     annotation_bytes = (row_bytes - image_bytes.astype(np.int64)).clip(0)[shard_of]
     if isinstance(dataset, SourceView):
         own = np.flatnonzero(pc.equal(index[SOURCE_NAME], dataset.name).to_numpy())
-        index, stored, annotation_bytes = index.take(own), stored.take(own), annotation_bytes[own]
-    table = _plain_columns(dataset)
-    ids = table["objects"].combine_chunks().field("id")
+        index, stored, annotation_bytes = taken(index, own), stored.take(own), annotation_bytes[own]
+    table, counts, numbers = _plain_columns(dataset)
     rows = _BuiltRows(
         stored,
         dataset.schema(),
         index,
-        table.drop_columns("objects"),
+        table,
         annotation_bytes,
-        np.diff(ids.offsets.to_numpy()).astype(np.int64),
+        counts,
         has_sources=bool(dataset.manifest.sources),
         is_one_of_several=dataset is not whole,
     )
-    numbers = np.sort(ids.flatten().to_numpy()) if ids.type.value_type == pa.int64() else None
-    return rows, None if numbers is None or (numbers[1:] == numbers[:-1]).any() else numbers
+    return rows, numbers
 
 
-def _plain_columns(dataset: Dataset) -> pa.Table:
-    """The ids of the images and objects, and the columns that can group or split rows."""
+def _plain_columns(dataset: Dataset) -> tuple[pa.Table, Indices, Indices | None]:
+    """The images' ids with the columns that can group or split rows; and about their objects.
+
+    That is how many each row has, and their ids in order if those are distinct numbers.
+    """
     schema = dataset.schema()
     plain = [f for f in schema if not pa.types.is_nested(f.type) and f.name not in ROW_COLUMNS]
-    names = ["image_id", *(field.name for field in plain)]
-    id_lists = pa.struct([schema.field("objects").type["id"]])
-    tables = [pa.schema([*map(schema.field, names), ("objects", id_lists)]).empty_table()]
+    tables = [pa.schema([schema.field("image_id"), *plain]).empty_table()]
+    names, counts, numbers = tables[0].schema.names, Spool(np.int64), Spool(np.int64)
+    has_numbers = schema.field("objects").type["id"].type.value_type == pa.int64()
     for shard in (shard for shard in dataset.manifest.shards if shard.rows):
         for batch in dataset.batches(shard, [*names, "objects.id"]):
-            ids = pa.StructArray.from_arrays([batch["objects"].field("id")], ["id"])
-            own = pa.table([*(batch[name] for name in names), ids], schema=tables[0].schema)
+            counts.add(np.diff((ids := batch["objects"].field("id")).offsets.to_numpy()))
+            if has_numbers:
+                numbers.add(ids.flatten().to_numpy().copy())
             # A copy, or an Arrow file's whole batch would stay in memory.
+            own = pa.table([batch[name] for name in names], schema=tables[0].schema)
             tables.append(own.take(np.arange(len(own))))
-    return pa.concat_tables(tables).combine_chunks()
+    table, ids = spilled_table(pa.concat_tables(tables)), spilled(np.sort(numbers.finish()))
+    return table, counts.finish(), ids if has_numbers and (ids[1:] != ids[:-1]).all() else None

@@ -21,8 +21,9 @@ from cocoshard.base.errors import (
     SourceError,
     UsageError,
 )
+from cocoshard.base.joins import is_in
 from cocoshard.base.options import SourceOptions, SplitOptions
-from cocoshard.base.packed import Indices, Mask
+from cocoshard.base.packed import Indices, Mask, Texts, spilled_column
 from cocoshard.base.problems import (
     Code,
     Problem,
@@ -47,7 +48,7 @@ from cocoshard.dataset.manifest import (
     encode_manifest,
 )
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import SCHEMA, Indexing, claimants
+from cocoshard.dataset.row_index import HASH, SCHEMA, Indexing, claimed_beyond
 from cocoshard.dataset.sources import covered_in, in_folder, merged_origin, own_tables, traits_of
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.dataset.upgrading import has_inline_claims
@@ -73,7 +74,7 @@ from cocoshard.sources.labels_only import names_known_images
 from cocoshard.sources.lone_table import ListedTable
 from cocoshard.sources.origin import UNNAMED, is_usable_name, require_usable_name
 from cocoshard.sources.pictureless import Pictureless
-from cocoshard.sources.source import ListedSource, Source, no_rows_error
+from cocoshard.sources.source import ListedSource, Rows, Source, no_rows_error
 from cocoshard.writing.guards import require_apart, require_source_stays
 from cocoshard.writing.joining import (
     NextImages,
@@ -81,7 +82,7 @@ from cocoshard.writing.joining import (
     unmatched_rows,
     with_unlisted,
 )
-from cocoshard.writing.matching import Arrival, Matcher
+from cocoshard.writing.matching import Matcher
 from cocoshard.writing.merge_plan import IdCounter, MergePlanner
 from cocoshard.writing.merging import Schemas
 from cocoshard.writing.notes import (
@@ -92,6 +93,7 @@ from cocoshard.writing.notes import (
     owned_rows,
 )
 from cocoshard.writing.output import Contents, Output
+from cocoshard.writing.places import Arrival, Places
 from cocoshard.writing.placing import Placing
 from cocoshard.writing.shards import ShardPlan, ShardResult, Written
 
@@ -151,7 +153,7 @@ class _Before:
             return cls(sources, manifest.shards, index, dataset.tables(), problems)
         name = manifest.origin.name if is_usable_name(manifest.origin.name) else UNNAMED
         source = AddedSource(name, "", features_of(dataset.schema(), ()), manifest.origin)
-        owners = pa.array([name] * len(index), pa.string())
+        owners = spilled_column(pa.repeat(name, len(index)))
         return cls(
             {name: source},
             tuple(msgspec.structs.replace(s, source_keys={name: s.key}) for s in manifest.shards),
@@ -181,6 +183,7 @@ class ByHash(Placing):
         self._text_columns = previous.text_columns if previous else ()
         self.problems, self._left_out = Problems(), Counter[str]()
         sizes = *output.rules.sizes, *output.own_exports.sizes()
+        self._places = Places(before.index, before.lone_tables)
         self._hashes = ImageHashes(before.index, [*sizes, *output.lost["image_size"].to_pylist()])
         if previous and converted(previous.splitting, SplitOptions) != output.splitting:
             output.notes.append(
@@ -206,7 +209,7 @@ class ByHash(Placing):
             self._read(joining[0])  # This says that it has nothing to join.
         if all(source.is_table for source in self._sources.values()):
             raise NothingLeftError("No image is left of any source, so nothing was written.")
-        self._matcher = Matcher(self._before.index, output, self._hashes, self._before.lone_tables)
+        self._matcher = Matcher(self._places, output, self._hashes)
         self._matcher.match(self._arrivals, self._report)
         self._exports = list(self._arrivals)
         for name in joining:
@@ -217,17 +220,16 @@ class ByHash(Placing):
             self.problems = Problems.of(p for p in self.problems if p not in excused)
         self._look_for_crowds()
         self._drop_last_classes()
-        self.splits = {shard.split for shard in self._before.shards}.union(
-            place.split for arrival in self._arrivals for place in arrival.places
-        )
+        self.splits = {shard.split for shard in self._before.shards}.union(self._places.splits)
         return True
 
     @cached_property
     def _next_images(self) -> NextImages:
-        before, old = self._before, self._output.old
-        if self._matcher.new_places:  # A table may name them by the ids that they are to get.
-            IdCounter(old, self._exports).name_images(self._matcher.new_places, as_text=True)
-        return NextImages(old, before.index, self._exports, before.lone_tables)
+        # A table may name the new images by the ids that they are to get.
+        old, exports = self._output.old, self._exports
+        ids = IdCounter(old, exports).of_places(self._places, as_text=True)
+        assert isinstance(ids, Texts)
+        return NextImages(old, self._places, exports, ids)
 
     def _joined(self, name: str) -> Iterator[Arrival]:
         """A source without pictures, with each row at the place of the image that it names."""
@@ -240,9 +242,12 @@ class ByHash(Placing):
             whole, items, hashes = listed.join(
                 images.known, earlier.origin if earlier else None, only, columns
             )
-        self._hashes.remember(
-            whole.rows, pa.array(map(hashes.get, whole.images.file_keys.to_pylist()), pa.binary(16))
-        )
+        keys = whole.images.file_keys.to_pylist()
+        self._hashes.remember(whole.rows, pa.array(map(hashes.get, keys), HASH))
+
+        def places_of(rows: Rows) -> Indices:
+            return images.places[indices(map(items.__getitem__, rows.images.file_keys.to_pylist()))]
+
         is_table = isinstance(listed, ListedTable)
         if is_table:  # No other curation or rule is about cells.
             steps = [rule.curation for rule in self._output.rules.items if rule.curation.scrub]
@@ -251,14 +256,10 @@ class ByHash(Placing):
         else:
             arrivals = list(self._curated({name: whole}))
         for arrival in arrivals:
-            keys = arrival.images.file_keys.to_pylist()
-            arrival.places = images.places([items[key] for key in keys], self._matcher)
-            for row, place in enumerate(arrival.places):
-                place.rows[name] = row
-            if not is_table:
-                arrival.copies = set(range(len(keys)))
-                dropped = [items[key] for key in arrival.dropped.images.file_keys.to_pylist()]
-                arrival.dropped_hashes = {p.content for p in images.places(dropped, self._matcher)}
+            places = places_of(arrival.prepared.source.rows)
+            self._places.give(arrival, places, np.full(len(places), not is_table))
+            dropped = self._places.images["image_hash"].take(places_of(arrival.dropped))
+            arrival.dropped_hashes = dropped.combine_chunks()
             source = msgspec.structs.replace(self._sources[name], brought_pictures=bool(only))
             if earlier and images.keeps_unlisted(earlier, arrival.places):
                 arrival.keeps_unlisted, source = True, with_unlisted(source, earlier)
@@ -276,7 +277,8 @@ class ByHash(Placing):
         """Find out whether each source that shares an image has a crowd anywhere."""
         for arrival in self._arrivals:
             name, rows = arrival.name, arrival.prepared.source.rows
-            if any({*place.old_sources, *place.rows} != {name} for place in arrival.places):
+            is_shared = self._places.had_others([name]) | (self._places.arrivals > 1)
+            if is_shared[arrival.places].any():
                 batches = (batch for _, batch in rows.read(ignore_problem, with_images=False))
                 flags = (batch["objects"].field("iscrowd").flatten() for batch in batches)
                 has_crowds = any(own.to_numpy().any() for own in flags)
@@ -343,7 +345,10 @@ class ByHash(Placing):
             try:
                 return listed.read(known.origin if known else None)
             except (NoRowsError, NotCocoError) as error:
-                images = NextImages(self._output.old, before.index, (), before.lone_tables)
+                ids = Texts.of_arrow(before.index["image_id"].combine_chunks())
+                images = NextImages(
+                    self._output.old, Places(before.index, before.lone_tables), (), ids
+                )
                 if not (before.sources and names_known_images(listed, images.known)):
                     raise
                 raise type(error)(
@@ -357,13 +362,13 @@ class ByHash(Placing):
         known = [*self._class_names, *renamed_before(s.origin for s in self._sources.values())]
         known += (name for source in sources.values() for name in source.class_names)
         # A picture that one source of the run lets in is shared, as it will be in the next run.
-        brought: dict[str, set[bytes | None]] = {}
+        brought: dict[str, pa.Array] = {}
         if len(sources) > 1 and any(s.where or s.drop_empty for s in self._output.rules.steps()):
             for name, whole in sources.items():
                 with suppress(NothingLeftError):
-                    brought[name] = set(self._pictures(self._ruled(name, whole, known, set())[0]))
+                    brought[name] = self._pictures(self._ruled(name, whole, known, [])[0])
         for name, whole in sources.items():
-            beside = {own for other in brought.keys() - {name} for own in brought[other]}
+            beside = list(without(brought, [name]).values())
             try:
                 source, curators, ruled, is_echo = self._ruled(name, whole, known, beside)
             except NothingLeftError:
@@ -379,33 +384,33 @@ class ByHash(Placing):
                 self._note(name, ["The rules leave none of its images, so it was passed over."])
 
     def _ruled(
-        self, name: str, whole: Source, known: Sequence[str], beside: set[bytes | None]
+        self, name: str, whole: Source, known: Sequence[str], beside: Sequence[pa.Array]
     ) -> tuple[Source, tuple[Curator, ...], int, bool]:
         """What is left of a source, its curators, how many of them are rules, and if it is an echo.
 
         `beside` has the pictures that the other sources of the run bring.
         """
         rules, exports = self._output.rules, self._output.own_exports
-        files = self._hashes.of([whole.rows], with_copies=False)[0].to_pylist()
+        (files,) = self._hashes.of([whole.rows], with_copies=False)
         has_pictures = not isinstance(self._given[name].listed, Pictureless)
         if has_pictures:
             is_alone = {*self._before.sources, *self._given} - self._before.lone_tables == {name}
             files = exports.look_at(whole, files, is_alone, self._output.version)
-            self._hashes.remember(whole.rows, pa.array(files, pa.binary(16)))
+            self._hashes.remember(whole.rows, files)
         hashes = exports.originals(files)
         # YOLO's labels alone take the stored picture's size, which is no sign that they saw it.
         is_sized = has_pictures or whole.origin.format != "yolo"
         is_echo = exports.is_echo(name, whole, files if is_sized else hashes)
         gone = {row for row, split in rules.fates(whole.images, hashes).items() if not split}
-        if failing := list(rules.still_failing(whole, hashes)):
-            present = beside.union(self._before.index["image_hash"].to_pylist())
-            gone.update(row for row in failing if hashes[row] not in present)
+        if (is_failing := rules.still_failing(whole, hashes)).any():
+            is_failing &= ~is_in(hashes, self._before.index["image_hash"], *beside)
+            gone.update(np.flatnonzero(is_failing).tolist())
         steps = list(rules.steps())
         for number, step in enumerate(steps if is_echo else ()):
             # An echo has had the renames. Such a name is that of a class again, as after a swap.
             renames = tuple(pair for pair in step.rename if pair[0] not in self._class_names)
             steps[number] = msgspec.structs.replace(step, rename=renames)
-        has_our_sizes = is_echo or hashes != list(files)
+        has_our_sizes = is_echo or not hashes.equals(files)
         scales = partial(exports.box_scales, whole.images, files) if has_our_sizes else None
         have_passed = partial(self._have_passed, name, beside)
         ruling = Ruling(tuple(filter(None, steps)), name, have_passed, scales, has_pictures)
@@ -416,15 +421,16 @@ class ByHash(Placing):
             source, curators = curate_source(source, known, None, may_be_bare, ruling)
         return source, curators, len(ruling.steps), is_echo
 
-    def _pictures(self, source: Source) -> list[bytes | None]:
+    def _pictures(self, source: Source) -> pa.Array:
         (hashes,) = self._hashes.of([source.rows], with_copies=False)
-        return self._output.own_exports.originals(hashes.to_pylist())
+        return self._output.own_exports.originals(hashes)
 
     def _have_passed(
-        self, name: str, beside: set[bytes | None], source: Source, tested: set[str]
+        self, name: str, beside: Sequence[pa.Array], source: Source, tested: set[str]
     ) -> Mask:
         """Which rows are of images that the rules have judged by more than this source says."""
         index = self._before.index
+        judged = index["image_hash"]
         if tested <= set(source.schema.names):
             tables = (self._before.sources[table] for table in self._before.lone_tables)
             silent = {name} | {
@@ -432,10 +438,8 @@ class ByHash(Placing):
                 for t in tables
                 if tested.isdisjoint((t.features | t.former_features).keys() - ROW_COLUMNS)
             }
-            is_shared = [not silent.issuperset(own) for own in claimants(index)]
-            index = index.filter(pa.array(is_shared, pa.bool_()))
-        judged = beside.union(index["image_hash"].to_pylist())
-        return np.array([content in judged for content in self._pictures(source)], np.bool_)
+            judged = judged.filter(claimed_beyond(index, silent))
+        return is_in(self._pictures(source), judged, *beside)
 
     def _arrive(
         self,
@@ -512,7 +516,6 @@ class ByHash(Placing):
             merged = first  # The shards that stay have their columns in this order.
         self._schemas = Schemas(merged, own, old, before.built_source)
         self._ids = IdCounter(output.old, self._arrivals)
-        self._ids.name_images(self._matcher.new_places, self._schemas.has_text_ids)
         origins: dict[str | None, Origin] = {
             name: source.origin for name, source in self._sources.items()
         }
@@ -523,7 +526,7 @@ class ByHash(Placing):
         planner = MergePlanner(
             output,
             before.shards,
-            before.index,
+            self._places,
             self._arrivals,
             self._schemas,
             indexing,
@@ -544,7 +547,7 @@ class ByHash(Placing):
         problems += ((problem, None) for problem in leak_problems(index))
         notes = list(self._schemas.notes())
         for arrival in self._arrivals:
-            own = index.filter(pc.equal(index[SOURCE_NAME], arrival.name))
+            own = index.select(["shrunk"]).filter(pc.equal(index[SOURCE_NAME], arrival.name))
             shrinking = shrinking_notes(arrival.listed.options.curation, own)
             notes += (f"{arrival.name}: {note}" for note in shrinking)
         for options in dict.fromkeys(arrival.listed.options for arrival in self._arrivals):
@@ -604,10 +607,13 @@ class ByHash(Placing):
         sharing = set(covered_in(index))
         if not any(problem.source in sharing for problem, _ in problems):
             return problems, []
-        ids = pc.coalesce(index["source_image_id"], index["image_id"]).to_pylist()
-        owned = set(
-            zip(index["source_split"].to_pylist(), ids, index[SOURCE_NAME].to_pylist(), strict=True)
+        ids = pc.coalesce(index["source_image_id"], index["image_id"])
+        named = pa.array({p.image_id for p, _ in problems if p.source in sharing}, pa.string())
+        columns = (
+            own.filter(is_in(ids, named))
+            for own in (index["source_split"], ids, index[SOURCE_NAME])
         )
+        owned = set(zip(*(own.to_pylist() for own in columns), strict=True))
         visible: list[StoredProblem] = []
         covered: list[StoredProblem] = []
         for problem, key in problems:
@@ -630,20 +636,16 @@ class ByHash(Placing):
     def require_no_loss(self, old: Dataset, contents: Contents) -> None:
         before, index = self._before, self._before.index
         known = {problem for problem, _ in before.problems if problem.source in self._given}
-        remaining = contents.written.index["image_hash"].combine_chunks()
         for arrival in (own for own in self._arrivals if own.name in before.sources):
             name = arrival.name
             if name in before.lone_tables:  # What it no longer lists stays.
                 continue
-            rows = indices(n for n, own in enumerate(claimants(index)) if name in own)
+            rows = np.flatnonzero(is_own := self._places.had(name))
             # What a curation or a rule leaves out goes on purpose.
             had = index.select(["file_name", "image_hash"]).take(rows)
-            dropped = pa.array(list(filter(None, arrival.dropped_hashes)), pa.binary(16))
-            lost = had.filter(pc.invert(pc.is_in(had["image_hash"], dropped)))
-            gone = lost.filter(pc.invert(pc.is_in(lost["image_hash"], remaining)))
-            found = (
-                len(had) - len(lost) + sum(name in place.old_sources for place in arrival.places)
-            )
+            lost = had.filter(~is_in(had["image_hash"], arrival.dropped_hashes))
+            gone = lost.filter(~is_in(lost["image_hash"], contents.written.index["image_hash"]))
+            found = len(had) - len(lost) + int(is_own[arrival.places].sum())
             earlier = before.sources[name]
             objects = None if earlier.has_unlisted_rows else earlier.objects
             if objects is None or arrival.keeps_unlisted:
@@ -651,8 +653,7 @@ class ByHash(Placing):
             causes = [p for p in contents.own_problems if p.source == name and p not in known]
             has = found, self._sources[name].objects or 0
             if arrival.keeps_unlisted:
-                listed = indices(place.old for place in arrival.places if place.old is not None)
-                kept = _owned_objects(old, index, np.setdiff1d(rows, listed), name)
+                kept = _owned_objects(old, index, np.setdiff1d(rows, arrival.places), name)
                 has = len(rows), has[1] + kept
             require_source_stays(
                 name, (len(had), objects), has, gone["file_name"].to_pylist(), causes

@@ -8,11 +8,14 @@ from functools import cached_property
 from typing import TypeAlias
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from cocoshard.base import VERSION
 from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.joins import is_in
 from cocoshard.base.options import SplitOptions
+from cocoshard.base.packed import Texts
 from cocoshard.base.problems import Note, Problems
 from cocoshard.base.values import digest, dumps, id_text
 from cocoshard.dataset.manifest import (
@@ -26,7 +29,6 @@ from cocoshard.dataset.manifest import (
 )
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import covered_in, to_read_again
-from cocoshard.rows.arrays import indices
 from cocoshard.rules.lasting import Rules
 from cocoshard.rules.prepare import Prepared, prepare, with_curation
 from cocoshard.rules.selecting import shrinking_notes
@@ -269,9 +271,9 @@ class ById(Placing):
 def _overruled(rows: Rows, index: pa.Table) -> dict[str, list[str]]:
     """By source, the hashes of its images that a curation removed for what a later source said."""
     found: dict[str, list[str]] = defaultdict(list)
-    claims, kept = rows.images.claims, set(index["image_id"].to_pylist())
+    claims, ids = rows.images.claims, Texts.of(map(id_text, rows.images.ids))
     assert claims is not None
-    gone = indices(row for row, own in enumerate(rows.images.ids) if id_text(own) not in kept)
+    gone = np.flatnonzero(~is_in(ids.array, index["image_id"].cast(ids.array.type)))
     covered = claims["covered"].take(gone).to_pylist()
     for content, names in zip(rows.image_hashes(gone), covered, strict=True):
         for name in names or ():

@@ -8,16 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Texts, spilled_table, taken
 from cocoshard.base.problems import Code, Problem, ignore_problem
-from cocoshard.base.text import as_unicode
-from cocoshard.base.values import Record, id_text
+from cocoshard.base.values import id_text
 from cocoshard.dataset.features import features_of, schema_of
 from cocoshard.dataset.manifest import AddedSource
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import SCHEMA, claimants
+from cocoshard.dataset.row_index import claimants
 from cocoshard.dataset.stored_rows import StoredRows
-from cocoshard.rows.arrays import indices, widest
+from cocoshard.rows.arrays import indices, lists_of, widest
 from cocoshard.rows.claims import OBJECTS
 from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rows.merged import merged_name, merged_schema
@@ -25,84 +24,86 @@ from cocoshard.sources.labels import Size
 from cocoshard.sources.pictureless import KnownImages
 from cocoshard.sources.table.matching import KeyIndex
 from cocoshard.sources.table.reading import is_id_key
-from cocoshard.writing.matching import Arrival, Matcher, Place
+from cocoshard.writing.places import Arrival, Places
+
+# The columns of the row index that say how its owner names an image.
+_NAMED = ["source_split", SOURCE_NAME, "source_image_id", "file_name", "path"]
 
 
 class NextImages:
     """The old images that stay, and those that the exports of this run bring."""
 
     def __init__(
-        self,
-        old: Dataset | None,
-        index: pa.Table,
-        arrivals: Sequence[Arrival],
-        tables: Collection[str],
+        self, old: Dataset | None, places: Places, arrivals: Sequence[Arrival], ids: Texts
     ) -> None:
-        """The `arrivals` have their places. `tables` are the sources that hold no picture."""
-        self._old, self._arrivals = old, {arrival.name: arrival for arrival in arrivals}
-        self._places = list(dict.fromkeys(p for arrival in arrivals for p in arrival.places))
-        self._index, self._tables = index, tables
-        # Each image's position in the old index, or after that among the places.
-        positions, going = np.arange(len(index)), {*self._arrivals, *tables}
-        positions[[n for n, own in enumerate(claimants(index)) if going.issuperset(own)]] = -1
-        new = []
-        for position, place in enumerate(self._places, len(index)):
-            if place.old is None:
-                new.append(position)
-            else:  # A row is named by its owner, which a source that it covers seldom becomes.
-                is_covered = set(place.rows) <= set(place.old_sources[1:])
-                positions[place.old] = place.old if is_covered else position
-        self._positions = np.append(positions[positions >= 0], indices(new))
-        lines = pa.Table.from_pylist([self._line(index, place) for place in self._places], SCHEMA)
-        whole = pa.concat_tables([index, lines]).take(self._positions).combine_chunks()
-        self.known = KnownImages(whole, cache(self._size_of))
+        """The `arrivals` have their places, and those are to have these ids."""
+        self._old, self._arrivals, self._places = old, arrivals, places
+        index, count = places.index, len(places)
+        # Which arrival names each place, and by which of its rows. -1 is for the old index.
+        self._namers, self._rows = np.full(count, -1), np.arange(count)
+        has_new_owner = np.zeros(count, np.bool_)
+        for arrival in arrivals:  # An owner names its row, which a source that it covers seldom is.
+            is_covered = places.had(arrival.name)
+            is_covered[: len(index)] &= pc.not_equal(index[SOURCE_NAME], arrival.name).to_numpy()
+            has_new_owner[arrival.places] |= ~is_covered[arrival.places]
+        for number, arrival in enumerate(arrivals):
+            rows = np.flatnonzero(has_new_owner[arrival.places])
+            self._namers[arrival.places[rows]], self._rows[arrival.places[rows]] = number, rows
+        stays = places.had_others([arrival.name for arrival in arrivals]) | (places.arrivals > 0)
+        # The place of each known image.
+        self.places = np.flatnonzero(stays)
+        self.known = KnownImages(self._index(ids), cache(self._size_of))
 
-    def _line(self, index: pa.Table, place: Place) -> Record:
-        """A place as the row index will have it."""
-        *others, (name, row) = place.rows.items()
-        images = self._arrivals[name].images
-        line = {"image_id": id_text(place.image_id), "image_hash": place.content}
-        if place.old is not None:
-            (line,) = index.slice(place.old, 1).to_pylist()
-        return line | {
-            "split": place.split,
-            "source_split": images.source_splits[row],
-            "source_image_id": id_text(images.ids[row]),
-            "file_name": images.names[row],
-            "path": as_unicode(images.paths[row]),
-            SOURCE_NAME: name,
-            "covered": [*place.old_sources, *dict(others)],
+    def _index(self, ids: Texts) -> pa.Table:
+        """The known images, as far as the row index will have them."""
+        places, index, count = self._places, self._places.index, len(self._places)
+        lines, starts = [index.select(_NAMED)], [0]
+        for arrival in self._arrivals:
+            images = arrival.images
+            texts = (Texts.of(map(id_text, images.ids)), images.names, images.paths)
+            columns = [images.source_splits, [arrival.name] * len(images)]
+            columns += (own.as_unicode().array.cast(pa.string()) for own in texts)
+            starts.append(starts[-1] + len(lines[-1]))
+            lines.append(pa.table(columns, schema=lines[0].schema))
+        rows = (indices(starts)[self._namers + 1] + self._rows)[self.places]
+        named = taken(pa.concat_tables(lines), rows)
+
+        old, sources = claimants(index)
+        owners = np.concatenate([old, *(arrival.places for arrival in self._arrivals)])
+        names = [pa.repeat(arrival.name, len(arrival.places)) for arrival in self._arrivals]
+        sources = pa.chunked_array([*sources.chunks, *names]).take(
+            np.argsort(owners, kind="stable")
+        )
+        covered = lists_of(sources.combine_chunks(), np.bincount(owners, minlength=count))
+        stored = pa.array(self.places, mask=self.places >= len(index))
+        whole = {
+            "split": pa.array(places.splits[self.places], pa.string()),
+            "image_id": ids.take(self.places).as_unicode().array.cast(pa.string()),
+            "image_hash": places.images["image_hash"].take(self.places),
+            "covered": covered.take(self.places),
+            **{name: index[name].take(stored) for name in ("shrunk", "stored_hash")},
         }
+        return spilled_table(pa.table(whole | {name: named[name] for name in _NAMED}))
 
-    def places(self, items: Sequence[int], matcher: Matcher) -> list[Place]:
-        """The places of some known images."""
-        positions, count = self._positions[indices(items)], len(self._index)
-        old = iter(matcher.old_places(positions[positions < count]))
-        return [next(old) if n < count else self._places[n - count] for n in positions.tolist()]
-
-    def keeps_unlisted(self, source: AddedSource, places: Sequence[Place]) -> bool:
+    def keeps_unlisted(self, source: AddedSource, listed: Indices) -> bool:
         """Whether a source that comes again, with only these places, has other rows that stay.
 
         A table's cells stay, and so does all of a source that the dataset has a picture from.
         """
-        listed, alone = {place.old for place in places}, {source.name, *self._tables}
-        rows = enumerate(claimants(self._index))
-        unlisted = [own for row, own in rows if source.name in own and row not in listed]
-        if source.is_table or source.brought_pictures:
-            return bool(unlisted)
-        return any(map(alone.issuperset, unlisted))
+        is_unlisted = self._places.had(source.name)
+        is_unlisted[listed] = False
+        if not (source.is_table or source.brought_pictures):
+            is_unlisted &= ~self._places.had_others([source.name])
+        return bool(is_unlisted.any())
 
     def _size_of(self, item: int) -> Size | None:
-        old: int | None = int(self._positions[item])
-        if old is not None and old >= len(self._index):
-            place = self._places[old - len(self._index)]
-            old = place.old
-        if old is not None:
-            width, height = self._old_sizes[old].tolist()
+        if (place := self.places[item]) < len(self._places.index):
+            width, height = self._old_sizes[place].tolist()
             return width, height
-        name, row = next(iter(place.rows.items()))
-        rows = self._arrivals[name].prepared.rows(place.split, indices([row]))
-        batch = next(rows.batches(ignore_problem), None)
+        arrival = next(own for own in self._arrivals if place in own.places)
+        rows = np.flatnonzero(arrival.places == place)
+        read = arrival.prepared.rows(self._places.splits[place], rows).batches(ignore_problem)
+        batch = next(read, None)
         return batch and (batch["width"][0].as_py(), batch["height"][0].as_py())
 
     @cached_property
@@ -119,10 +120,10 @@ class NextImages:
         Those that are `is_old` have met the old images before, and meet only the arriving ones.
         """
         known, index = self.known, self.known.index
-        items = np.flatnonzero(self._positions >= (len(self._index) if is_old else 0))
+        items = np.flatnonzero((self._namers[self.places] >= 0) | (not is_old))
         by_name = KeyIndex(known, items)
         own_ids = index.set_column(
-            SCHEMA.get_field_index("image_id"),
+            index.schema.get_field_index("image_id"),
             "image_id",
             pc.coalesce(index["source_image_id"], index["image_id"]),
         )

@@ -3,32 +3,28 @@
 A new one that is a copy of another source's picture goes to that one's split.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any, TypeAlias
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cocoshard.base.joins import is_in, paired
 from cocoshard.base.options import SplitOptions
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Code, Report
 from cocoshard.base.split_names import split_order
-from cocoshard.base.text import as_unicode, counted, listed, shown
+from cocoshard.base.text import counted, listed, shown
 from cocoshard.rows.arrays import indices
-from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import without_frozen
-from cocoshard.rules.prepare import Prepared
 from cocoshard.rules.splits import divide_new_rows, has_column, row_problem
-from cocoshard.sources.source import Images, ListedSource, Rows
 from cocoshard.sources.table.matching import roboflow_original
 from cocoshard.writing.output import Output
-from cocoshard.writing.thumbnails import HASH, Thumbnails
+from cocoshard.writing.places import Arrival, Places, Splits
+from cocoshard.writing.thumbnails import Thumbnails
 
 # For each row that has look-alikes, by its position: the name of one in each split that has any.
 Likes: TypeAlias = dict[int, dict[str, str]]
@@ -36,228 +32,168 @@ Likes: TypeAlias = dict[int, dict[str, str]]
 _MOST_COMPARED = 8
 
 
-@dataclass(eq=False)
-class Arrival:
-    """A source that is being added, once it is read and curated."""
-
-    name: str
-    listed: ListedSource
-    prepared: Prepared
-    # Whether the source, or a column of it, gives its rows their splits.
-    names_splits: bool
-    # The rows that its curation left out.
-    dropped: Rows
-    to_split: str | None
-    # Whether its rows are the dataset's own, come back.
-    is_echo: bool
-    # For each of its rows, once they are matched.
-    places: list["Place"] = field(default_factory=list)
-    # The positions of those that have only a copy of the stored picture, as an export gave out.
-    copies: set[int] = field(default_factory=set)
-    # The hashes of those that its curation or the rules left out.
-    dropped_hashes: set[bytes | None] = field(default_factory=set)
-    # Whether what it said before of images that it does not list stays, as it has no pictures.
-    keeps_unlisted: bool = False
-
-    @property
-    def images(self) -> Images:
-        return self.prepared.source.images
-
-
-@dataclass(eq=False)
-class Place:
-    """An image of the dataset that an arriving row goes to, or that has the same bytes as one."""
-
-    split: str
-    # Its row's position in the old row index, and the sources that had it, the owner first.
-    old: int | None = None
-    old_sources: Sequence[str] = ()
-    file_name: str = ""
-    source_split: str = ""
-    # Of its picture as it first came.
-    content: bytes | None = None
-    has_moved: bool = False
-    image_id: Any = None
-    # The id of the row that it had before a damaged shard lost it.
-    former_id: str | None = None
-    # By source, its position in the arriving rows.
-    rows: dict[str, int] = field(default_factory=dict)
-
-
 class Matcher:
-    """Gives each arriving row its `Place`, by the old row index."""
+    """Gives each arriving row its place, by the old row index."""
 
-    def __init__(
-        self, index: pa.Table, output: Output, hashes: ImageHashes, tables: Collection[str]
-    ) -> None:
-        """`tables` are the sources that have only cells, and so no say in where an image goes."""
-        self._tables = tables
-        # The places of old rows, by their positions, and the copies that arrive of their pictures.
-        self._places, self._copies = dict[int, Place](), defaultdict[bytes, set[bytes]](set)
-        self._index, self._hashes, self._rules = index, hashes, output.rules
+    def __init__(self, places: Places, output: Output, hashes: ImageHashes) -> None:
+        self._places, self._hashes, self._output = places, hashes, output
         self._splitting = without_frozen(output.splitting, output.rules.frozen)
-        self._old, self._exports = output.old, output.own_exports
-        self._thumbnails = output.thumbnails
         # The split and the id of each row that was lost, which its picture gets again.
         lost = output.lost.select(["image_hash", "split", "image_id"]).to_pydict().values()
         self._lost = {content: own for content, *own in zip(*lost, strict=True)}
         self._note = output.notes.append
         # Phrases for the summary.
         self.remarks: list[str] = []
-        # The split of each row of the index, as the sources so far have left it.
-        self._old_splits = index["split"].to_pylist()
         self.groups = output.old.groups() if output.old else {}
-        self.new_places: list[Place] = []
-        self._sizes = Counter(self._old_splits)
-        self._by_content: dict[bytes | None, list[Place]] = defaultdict(list)
+        self._sizes = Counter(places.splits)
 
     def match(self, arrivals: Sequence[Arrival], report: Callable[[str], Report]) -> None:
         """`report` gives the `Report` for a source's problems, by its name."""
         rows = [*(a.prepared.source.rows for a in arrivals), *(a.dropped for a in arrivals)]
-        hashes = [own.to_pylist() for own in self._hashes.of(rows)]
-        self._find_old(list(chain.from_iterable(hashes)))
+        hashes = self._hashes.of(rows)
         for arrival, own in zip(arrivals, hashes, strict=False):
             self._place(arrival, own, report(arrival.name))
         for arrival, dropped in zip(arrivals, hashes[len(arrivals) :], strict=True):
-            arrival.dropped_hashes = set(self._exports.originals(dropped))
-            self._mention_dropped(arrival.name, dropped, {a.name for a in arrivals})
+            arrival.dropped_hashes = self._output.own_exports.originals(dropped).drop_null()
+            if len(arrival.dropped_hashes):
+                self._mention_dropped(arrival, dropped, [own.name for own in arrivals])
 
-    def _mention_dropped(self, name: str, hashes: Sequence[bytes | None], read: set[str]) -> None:
-        places = (p for content in set(filter(None, hashes)) for p in self._by_content[content])
-        stay = [p for p in places if name not in p.rows and (p.rows or set(p.old_sources) - read)]
-        if stay:
-            self._note(
-                f"{name}: Of the images that the options removed, {len(stay):,} stay with another "
-                f"source's annotations, such as {shown(min(p.file_name for p in stay))}. Curate "
-                "the dataset in place to remove those too."
-            )
+    def _holders(self, hashes: pa.Array) -> tuple[Indices, pa.Array]:
+        """In order, the places whose picture has one of these hashes, and that hash for each.
 
-    def _find_old(self, hashes: Sequence[bytes | None]) -> None:
-        # An export may have given out a shrunk or upright copy, which comes back relabelled.
-        for copy in self._exports.copies_among(hashes).to_pylist():
-            self._copies[copy["original"]].add(copy["hash"])
-        wanted = pa.array([*filter(None, hashes), *self._copies], HASH)
-        self.old_places(np.flatnonzero(pc.is_in(self._index["image_hash"], wanted).to_numpy()))
+        An export may have given out a shrunk or upright copy, so a place may stand more than once.
+        """
+        contents = self._places.images["image_hash"]
+        found = np.flatnonzero(is_in(contents, hashes))
+        own = pa.table({"place": found, "hash": contents.take(found)})
+        if len(copies := self._output.own_exports.copies_among(hashes)):
+            found = np.flatnonzero(is_in(self._places.index["image_hash"], copies["original"]))
+            originals = pa.table({"place": found, "original": contents.take(found)})
+            copied = originals.join(copies, "original", use_threads=False).select(own.schema.names)
+            own = pa.concat_tables([own, copied]).group_by(own.schema.names).aggregate([])
+            own = own.sort_by([(name, "ascending") for name in own.schema.names])
+        return own["place"].to_numpy(), own["hash"].combine_chunks()
 
-    def old_places(self, wanted: Indices) -> list[Place]:
-        """The places of the rows at these positions in the old row index."""
-        names = ["image_hash", "split", "file_name", "source_split"]
-        positions = indices(old for old in wanted.tolist() if old not in self._places)
-        columns = self._index.select([*names, SOURCE_NAME, "covered"]).take(positions).to_pydict()
-        for old, content, split, name, source_split, owner, covered in zip(
-            positions.tolist(), *columns.values(), strict=True
-        ):
-            holders = [own for own in (owner, *(covered or ())) if own not in self._tables]
-            place = self._places[old] = Place(split, old, holders, name, source_split, content)
-            for own in {content, *self._copies.get(content, ())}:
-                self._by_content[own].append(place)
-        return [self._places[old] for old in wanted.tolist()]
-
-    def _place(self, arrival: Arrival, hashes: Sequence[bytes | None], report: Report) -> None:
-        images, own = arrival.images, [""] * len(hashes)
+    def _place(self, arrival: Arrival, hashes: pa.Array, report: Report) -> None:
+        places, images = self._places, arrival.images
+        own: Splits = np.empty(len(hashes), object)
         for split, positions in arrival.prepared.splits.items():
-            for position in positions.tolist():
-                own[position] = split
-        found = self._matches(arrival, hashes)
-        arrival.copies = {row for row, place in found.items() if place.content != hashes[row]}
-        lost = {row: self._lost.pop(own) for row, own in enumerate(hashes) if own in self._lost}
-        moved = {row: split for row, (split, _) in lost.items() if row not in found}
-        moved |= self._rules.fates(images, hashes)
-        leaving = set(self._leaving(arrival, found, own)) - moved.keys()
-        new = (row for row in range(len(own)) if row not in found and row not in moved)
-        likes = self._likes(arrival, indices(chain(new, leaving)), hashes)
+            own[positions] = split
+        names = images.names.as_unicode().array.cast(pa.string())
+        arriving = pa.table([hashes, names, images.source_splits], schema=places.images.schema)
+        holders, held = self._holders(hashes)
+        found = self._matches(arrival.name, arriving, holders, held)
+        old, new = np.flatnonzero(found >= 0), np.flatnonzero(found < 0)
+        lost = {}
+        for row in np.flatnonzero(is_in(hashes, self._output.lost["image_hash"])).tolist():
+            if (was := self._lost.pop(hashes[row].as_py(), None)) and found[row] < 0:
+                lost[row] = was
+        moved = {row: split for row, (split, _) in lost.items()}
+        moved |= self._output.rules.fates(images, hashes)
+        leaving = old[self._is_leaving(arrival, arriving.take(old), found[old], own[old])]
+        asked = np.setdiff1d(np.append(new, leaving), indices(moved))
+        likes = self._likes(arrival, asked, hashes)
         # A source does not take a picture away from its look-alike either.
-        likes = {r: by for r, by in likes.items() if r not in found or found[r].split in by}
-        for row in leaving - likes.keys():
-            self._move(found[row], own[row])
-        splits = self._splits(arrival, found, likes, own, hashes, report)
-        self._mention_likes(arrival, likes, splits, report)
-        splits = [moved.get(row) or split for row, split in enumerate(splits)]
-        for row, split in enumerate(splits):
-            if (place := found.get(row)) is None:
-                place = Place(
-                    split, None, (), images.names[row], images.source_splits[row], hashes[row]
-                )
-                place.former_id = lost[row][1] if row in lost else None
-                self.new_places.append(place)
-                self._sizes[split] += 1
-                self._by_content[hashes[row]].append(place)
-            place.rows[arrival.name] = row
-            arrival.places.append(place)
-        self._mention(arrival, found, own, hashes)
+        likes = {r: by for r, by in likes.items() if found[r] < 0 or places.splits[found[r]] in by}
+        leaving = np.setdiff1d(leaving, indices([*moved, *likes]))
+        places.splits[found[leaving]], places.has_moved[found[leaving]] = own[leaving], True
 
-    def _matches(self, arrival: Arrival, hashes: Sequence[bytes | None]) -> dict[int, Place]:
-        """The place of each row whose image is known. Each copy takes the one most like it."""
-        images, found = arrival.images, dict[int, Place]()
-        known = [
-            row for row, content in enumerate(hashes) if content and content in self._by_content
-        ]
-        for detail in (3, 2, 1, 0):
-            free: dict[Hashable, deque[Place]] = defaultdict(deque)
-            taken = set(found.values())
-            for content in dict.fromkeys(hashes[row] for row in known):
-                for place in self._by_content[content]:
-                    if place not in taken:
-                        traits = (
-                            arrival.name in place.old_sources,
-                            place.file_name,
-                            place.source_split,
-                        )
-                        free[(content, *traits[:detail])].append(place)
-            for row in known:
-                traits = (True, images.names[row], images.source_splits[row])
-                places = free.get((hashes[row], *traits[:detail]))
-                while places and row not in found:
-                    if (place := places.popleft()) not in taken:  # It may have two hashes.
-                        found[row] = place
-                        taken.add(place)
-            known = [row for row in known if row not in found]
+        # Each of these in turn settles a row's split better than those before it.
+        splits: Splits = np.full(len(own), None, object)
+        twins = pc.index_in(hashes, held).fill_null(-1).to_numpy()
+        splits[twins >= 0] = places.splits[holders[twins[twins >= 0]]]
+        if arrival.to_split or arrival.names_splits:
+            splits[:] = arrival.to_split or own
+        # Of several, train is where one more copy does least harm.
+        splits[indices(likes)] = [min(by, key=split_order) for by in likes.values()]
+        splits[old] = places.splits[found[old]]
+        splits[:] = self._divided(arrival, splits.tolist(), own, hashes, report)
+        self._mention_likes(arrival, likes, splits, report)
+        for row, ruled in moved.items():
+            splits[row] = ruled or splits[row]
+
+        are_copies = np.zeros(len(own), np.bool_)
+        are_copies[old] = pc.not_equal(places.images[0].take(found[old]), hashes.take(old))
+        found[new] = places.extend(arriving.take(new), splits[new])
+        places.former_ids |= {int(found[row]): former for row, (_, former) in lost.items()}
+        places.give(arrival, found, are_copies)
+        self._sizes.update(splits[new])
+        self._mention_met(arrival, old[~places.had(arrival.name)[found[old]]], own, hashes)
+
+    def _matches(self, name: str, arriving: pa.Table, holders: Indices, held: pa.Array) -> Indices:
+        """Each row's place if its image is known, or -1. Each copy takes the one most like it."""
+        found = np.full(len(arriving), -1)
+        rows, free = np.flatnonzero(is_in(arriving[0], held)), np.arange(len(holders))
+        if not len(rows):
+            return found
+        ours = arriving.add_column(1, "had", [np.ones(len(arriving), np.bool_)])
+        theirs = self._places.images.take(holders).set_column(0, "image_hash", held)
+        theirs = theirs.add_column(1, "had", [self._places.had(name)[holders]])
+        for traits in (range(count) for count in (4, 3, 2, 1)):
+            while len(rows) and len(free):
+                pairs = paired(ours.select(traits).take(rows), theirs.select(traits).take(free))
+                if not len(pairs):
+                    break
+                # A place with two hashes takes the first of its rows, and the other tries again.
+                taken, firsts = np.unique(holders[free[pairs[:, 1]]], return_index=True)
+                found[rows[pairs[firsts, 0]]] = taken
+                rows, free = rows[found[rows] < 0], free[~np.isin(holders[free], taken)]
         return found
 
-    def _leaving(
-        self, arrival: Arrival, found: Mapping[int, Place], own: Sequence[str]
-    ) -> Iterator[int]:
-        """The rows whose image only this source has, and has now put in another split."""
+    def _is_leaving(self, arrival: Arrival, rows: pa.Table, found: Indices, own: Splits) -> Mask:
+        """Which known rows' images only this source has, and has now put in another split."""
+        places, name = self._places, arrival.name
         if arrival.to_split or arrival.is_echo or not arrival.names_splits:
-            return
-        for row, place in found.items():
-            named = arrival.images.source_splits[row]
-            # Otherwise it may be where the dataset's ratios or --to-split once put it.
-            is_news = named != place.source_split or own[row] != named
-            is_sole = list(place.old_sources) == [arrival.name] and not place.rows
-            if is_sole and is_news and own[row] != place.split:
-                yield row
+            return np.zeros(len(found), np.bool_)
+        named, before = rows["source_split"], places.images["source_split"].take(found)
+        # Otherwise it may be where the dataset's ratios or --to-split once put it.
+        is_news = pc.or_(pc.not_equal(named, before), pc.not_equal(named, pa.array(own, "string")))
+        is_sole = places.had(name) & ~places.had_others([name]) & (places.arrivals == 0)
+        return np.asarray(is_sole[found] & is_news.to_numpy() & (own != places.splits[found]))
 
-    def _move(self, place: Place, split: str) -> None:
-        assert place.old is not None
-        place.split = self._old_splits[place.old] = split
-        place.has_moved = True
-
-    def _likes(self, arrival: Arrival, rows: Indices, hashes: Sequence[bytes | None]) -> Likes:
+    def _likes(self, arrival: Arrival, rows: Indices, hashes: pa.Array) -> Likes:
         """The look-alikes of some of a source's rows among other sources' pictures."""
-        index, new = self._index, self.new_places
-        covered, own = index["covered"], pa.array([arrival.name, *self._tables])
-        is_others = pc.invert(pc.is_in(pc.list_flatten(covered), own))
-        is_other = pc.not_equal(index[SOURCE_NAME], arrival.name).to_numpy().astype(np.bool_)
-        is_other[pc.list_parent_indices(covered).filter(is_others).to_numpy()] = True
-        others = np.flatnonzero(is_other)
-        if not (len(rows) and (len(others) or new)):
+        places, old, thumbnails = self._places, self._output.old, self._output.thumbnails
+        is_other = places.had_others([arrival.name])
+        others = np.append(np.flatnonzero(is_other), places.new)
+        if not (len(rows) and len(others)):
             return {}
-        hashes = [hashes[row] for row in rows.tolist()]
-        if self._old:
-            is_asked = pc.is_in(index["image_hash"], pa.array(hashes, HASH)).to_numpy()
-            self._thumbnails.make_stored(self._old, np.flatnonzero(is_other | is_asked))
-        old = index.select(["image_hash", "file_name"]).take(others)
-        columns = [[p.content for p in new], [as_unicode(p.file_name) for p in new]]
-        known = pa.concat_tables([old, pa.table(columns, schema=old.schema)])
-        splits = np.array([*self._old_splits, *(place.split for place in new)], object)
-        splits = np.concatenate([splits[others], splits[len(index) :]])
-        names = arrival.images.names.take(rows)
-        found = _likes_among(self._thumbnails, hashes, names, known, splits)
-        return {row: own for row, own in zip(rows.tolist(), found, strict=True) if own}
+        hashes, stored = hashes.take(rows), places.index["image_hash"]
+        if old:
+            is_wanted = is_other[: len(stored)] | is_in(stored, hashes)
+            thumbnails.make_stored(old, np.flatnonzero(is_wanted))
+        known, names = places.images.select([0, 1]).take(others), arrival.images.names.take(rows)
+        found = _likes_among(thumbnails, hashes, names, known, places.splits[others])
+        return {int(rows[row]): own for row, own in found.items()}
+
+    def _divided(
+        self,
+        arrival: Arrival,
+        splits: list[str | None],
+        own: Splits,
+        hashes: pa.Array,
+        report: Report,
+    ) -> list[str]:
+        """The splits, with one for each row that has none yet."""
+        options, source = self._splitting, arrival.prepared.source
+        if not options.ratios:
+            return [split or "train" for split in splits]
+        if options.group_by and not has_column(source, options.group_by):
+            self._note(
+                f"{arrival.name} has no column {shown(options.group_by)}, by which the dataset is "
+                "grouped, so each of its images is a group of its own."
+            )
+            options = SplitOptions(options.ratios, seed=options.seed)
+        if arrival.names_splits and not arrival.to_split and set(own) == {"train"}:
+            self._note(
+                f"{arrival.name} names its split, so its new images are all in train. The "
+                "dataset's ratios divide only images whose split nothing names."
+            )
+        hashes = hashes.to_pylist()
+        return divide_new_rows(source, splits, hashes, options, self._sizes, self.groups, report)
 
     def _mention_likes(
-        self, arrival: Arrival, likes: Likes, splits: Sequence[str], report: Report
+        self, arrival: Arrival, likes: Likes, splits: Splits, report: Report
     ) -> None:
         if not likes:
             return
@@ -275,93 +211,63 @@ class Matcher:
                 )
                 report(row_problem(arrival.prepared.source, row, Code.IMAGE_IN_TWO_SPLITS, fault))
 
-    def _splits(
-        self,
-        arrival: Arrival,
-        found: Mapping[int, Place],
-        likes: Likes,
-        own: list[str],
-        hashes: Sequence[bytes | None],
-        report: Report,
-    ) -> list[str]:
-        splits: list[str | None] = [None] * len(own)
-        for row, split in enumerate(own):
-            copies = self._by_content.get(hashes[row]) if hashes[row] else None
-            if row in found:
-                splits[row] = found[row].split
-            elif row in likes:  # Of several, train is where one more copy does least harm.
-                splits[row] = min(likes[row], key=split_order)
-            elif arrival.to_split or arrival.names_splits:
-                splits[row] = arrival.to_split or split
-            elif copies:
-                splits[row] = copies[0].split
-        options, source = self._splitting, arrival.prepared.source
-        if not options.ratios:
-            return [split or "train" for split in splits]
-        if options.group_by and not has_column(source, options.group_by):
+    def _mention_met(self, arrival: Arrival, met: Indices, own: Splits, hashes: pa.Array) -> None:
+        """Tell of the rows that have `met` an image which only other sources had."""
+        if not len(met):
+            return
+        places, name, names = self._places, arrival.name, arrival.images.names
+        splits = places.splits[arrival.places[met]]
+        staying = np.flatnonzero(splits != (arrival.to_split or own[met]))
+        if len(staying) and (arrival.to_split or arrival.names_splits):
+            example = shown(names[int(met[staying[0]])])
             self._note(
-                f"{arrival.name} has no column {shown(options.group_by)}, by which the dataset is "
-                "grouped, so each of its images is a group of its own."
+                f"{counted(len(staying), 'image')} of {name}, such as {example}, stayed in another "
+                f"split ({splits[staying[0]]}), where the dataset has the same image already. Its "
+                f"row now has the annotations of {name}."
             )
-            options = SplitOptions(options.ratios, seed=options.seed)
-        if arrival.names_splits and not arrival.to_split and set(own) == {"train"}:
-            self._note(
-                f"{arrival.name} names its split, so its new images are all in train. The "
-                "dataset's ratios divide only images whose split nothing names."
-            )
-        return divide_new_rows(source, splits, hashes, options, self._sizes, self.groups, report)
-
-    def _mention(
-        self,
-        arrival: Arrival,
-        found: Mapping[int, Place],
-        own: Sequence[str],
-        hashes: Sequence[bytes | None],
-    ) -> None:
-        name, names = arrival.name, arrival.images.names
-        met = {row: p for row, p in sorted(found.items()) if name not in p.old_sources}
-        staying = [row for row, p in met.items() if p.split != (arrival.to_split or own[row])]
-        if staying and (arrival.to_split or arrival.names_splits):
-            self._note(
-                f"{counted(len(staying), 'image')} of {name}, such as {shown(names[staying[0]])}, "
-                f"stayed in another split ({met[staying[0]].split}), where the dataset has the "
-                f"same image already. Its row now has the annotations of {name}."
-            )
-        if stale := list(self._other_copies(name, [hashes[row] for row in met])):
+        stale = np.setdiff1d(self._holders(hashes.take(met))[0], arrival.places)
+        if len(stale := stale[~places.had(name)[stale]]):
             self._note(
                 f"The dataset has {counted(len(stale), 'more row')} with an image of {name}, such "
-                f"as {shown(stale[0].file_name)}. Each of {name}'s records goes to one row only."
+                f"as {shown(places.name(stale[0]))}. Each of {name}'s records goes to one row only."
             )
 
-    def _other_copies(self, name: str, hashes: Sequence[bytes | None]) -> Iterator[Place]:
-        for content in dict.fromkeys(hashes):
-            places = self._by_content[content]
-            yield from (p for p in places if name not in p.rows and name not in p.old_sources)
+    def _mention_dropped(self, arrival: Arrival, hashes: pa.Array, read: Sequence[str]) -> None:
+        places = self._places
+        stay = np.setdiff1d(self._holders(hashes)[0], arrival.places)
+        if len(stay := stay[(places.had_others(read) | (places.arrivals > 0))[stay]]):
+            example = pc.min(places.images["file_name"].take(stay)).as_py()
+            self._note(
+                f"{arrival.name}: Of the images that the options removed, {len(stay):,} stay with "
+                f"another source's annotations, such as {shown(example)}. Curate the dataset in "
+                "place to remove those too."
+            )
 
 
 def _likes_among(
-    thumbnails: Thumbnails,
-    hashes: Sequence[bytes | None],
-    names: Sequence[str],
-    known: pa.Table,
-    splits: npt.NDArray[np.object_],
-) -> list[dict[str, str]]:
-    """For each of some pictures, by split: the name of a `known` one that it is a copy of."""
+    thumbnails: Thumbnails, hashes: pa.Array, names: Texts, known: pa.Table, splits: Splits
+) -> Likes:
+    """The look-alikes of some pictures among `known` ones, of which there are hashes and names."""
     # Roboflow's copies of one upload may be turned or cut, so they share what any of them finds.
-    uploads = list(map(roboflow_original, names))
-    keys = [upload or row for row, upload in enumerate(uploads)]
-    found: dict[Hashable, dict[str, str]] = {key: {} for key in keys}
-    contents, known_names = known.columns
-    for row, near in thumbnails.near(
-        thumbnails.of(pa.array(hashes, HASH)), thumbnails.of(contents)
-    ):
+    uploads = _uploads(names)
+    found: dict[int | str, dict[str, str]] = defaultdict(dict)
+    contents, known_names = (column.combine_chunks() for column in known.columns)
+    for row, near in thumbnails.near(thumbnails.of(hashes), thumbnails.of(contents)):
         for split in set(splits[near]):
             for other in near[splits[near] == split][:_MOST_COMPARED].tolist():
-                if thumbnails.is_copy(hashes[row] or b"", contents[other].as_py()):
-                    found[keys[row]].setdefault(split, known_names[other].as_py())
+                if thumbnails.is_copy(hashes[row].as_py(), contents[other].as_py()):
+                    found[uploads.get(row, row)].setdefault(split, known_names[other].as_py())
                     break
-    if any(uploads):
-        for name, split in zip(known_names.to_pylist(), splits, strict=True):
-            if (upload := roboflow_original(name)) in found:
-                found[upload].setdefault(split, name)
-    return [found[key] for key in keys]
+    if wanted := set(uploads.values()):
+        for other, upload in _uploads(Texts.of_arrow(known_names)).items():
+            if upload in wanted:
+                found[upload].setdefault(splits[other], known_names[other].as_py())
+    likes = {row: found[upload] for row, upload in uploads.items() if upload in found}
+    return dict(sorted((likes | {r: by for r, by in found.items() if type(r) is int}).items()))
+
+
+def _uploads(names: Texts) -> dict[int, str]:
+    """The upload that each of Roboflow's names is of, by its position."""
+    rows = np.flatnonzero(names.containing(".rf."))
+    found = zip(rows.tolist(), map(roboflow_original, names.take(rows)), strict=True)
+    return {row: upload for row, upload in found if upload}

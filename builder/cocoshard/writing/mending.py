@@ -10,12 +10,13 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from cocoshard.base.errors import DatasetError, MissingFileError, SourceError
+from cocoshard.base.joins import is_in
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset import paths
 from cocoshard.dataset.history import VersionStore
 from cocoshard.dataset.manifest import File, Shard
 from cocoshard.dataset.opening import Assembled, Dataset
-from cocoshard.dataset.row_index import SCHEMA, RowIndexer, claimants, decode_index
+from cocoshard.dataset.row_index import SCHEMA, RowIndexer, claimants, claimed_beyond, decode_index
 from cocoshard.dataset.shards import ShardReader
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.rows.arrays import InexactError, indices, recast_batch
@@ -55,7 +56,7 @@ def salvaged(
         shards.append(replace(result.shard, key="" if len(found) < shard.rows else shard.key))
         parts[shards[-1].files[form].path] = decode_index(result.index or b"")
     gone = pa.concat_tables(lost)
-    names = {name for own in claimants(gone) for name in own}
+    names = set(claimants(gone)[1].unique().to_pylist())
     sources = (replace(s, fingerprint="") if s.name in names else s for s in manifest.sources)
     manifest = replace(manifest, shards=tuple(shards), sources=tuple(sources))
 
@@ -119,17 +120,15 @@ def _proofs(index: pa.Table) -> Iterator[tuple[Any, ...]]:
 
 def still_lost(lost: pa.Table, index: pa.Table, given: Collection[str]) -> pa.Table:
     """The lost rows that a new row index lacks, or that a source has which was not given again."""
-    back = set(index["image_hash"].to_pylist()) if len(lost) else set()
-    rows = zip(lost["image_hash"].to_pylist(), claimants(lost), strict=True)
-    is_back = [content in back and {*given, None}.issuperset(own) for content, own in rows]
-    return lost.take(indices(row for row, own in enumerate(is_back) if not own))
+    is_back = is_in(lost["image_hash"], index["image_hash"])
+    return lost.filter(~is_back | claimed_beyond(lost, [*given, None]))
 
 
 def loss_note(lost: pa.Table, url: str, allow_loss: bool) -> Sequence[str]:
     """Tell of the rows that could not be saved, or refuse to go on without them."""
     if not len(lost):
         return ()
-    names = listed(sorted({name for own in claimants(lost) for name in own if name}))
+    names = listed(sorted(claimants(lost)[1].unique().drop_null().to_pylist()))
     said = (
         f"A damaged shard of {url} has lost {counted(len(lost), 'row')}"
         f"{names and f' of {names}'}, such as {shown(lost['file_name'][0].as_py())}."

@@ -5,14 +5,15 @@ New images get new shards, so that no old one is read, until small shards pile u
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from cocoshard.base import VERSION
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Integers, Texts, spilled_column, taken
 from cocoshard.base.problems import Problems
 from cocoshard.base.split_names import split_order
 from cocoshard.base.values import Record, digest, is_int_text
@@ -20,24 +21,27 @@ from cocoshard.base.workers import map_ahead
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.manifest import NextIds, Shard
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import Indexing
+from cocoshard.dataset.row_index import FILE_KEYS, PICTURE_COLUMNS, Indexing, claimed_by
 from cocoshard.dataset.sources import covered_in
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.dataset.upgrading import has_inline_claims
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.claims import Traits
+from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rules.prepare import SplitRows
 from cocoshard.sources.pictureless import Pictureless
 from cocoshard.writing.cutting import cut_split, is_small, row_weights, shard_limit
-from cocoshard.writing.matching import Arrival, Place
 from cocoshard.writing.merging import Merge, Schemas, Slots
 from cocoshard.writing.output import Output
+from cocoshard.writing.places import Arrival, Places
 from cocoshard.writing.shards import ShardPlan, ShardResult
 
 # New ids start where this many are free. Ids that are hashes, and COCO's crowds, lie far above.
 _ROOM = 2**32
 # A split may have this many small shards in a row, beside those that it has just been given.
 _MOST_SMALL = 4
+# By source: the positions in a shard that its rows go to, in order, and those rows' own.
+_Arriving = dict[str, tuple[Indices, Indices]]
 
 
 @dataclass(eq=False)
@@ -47,10 +51,8 @@ class _Draft:
     split: str
     label: str
     shard: Shard | None
-    # Positions in the old row index, of the rows that it starts with.
-    old: Indices
-    # The images that arriving rows go to, by their place in the shard.
-    places: dict[int, Place] = field(default_factory=dict)
+    # Its images, of which those that have a row already come first.
+    places: Indices
     # The old shards that it is made of, if they are several.
     parts: tuple[Shard, ...] = ()
 
@@ -63,9 +65,8 @@ class _Draft:
         return sum(shard.arrow_bytes for shard in self.shards)
 
     def joined(self, later: "_Draft") -> "_Draft":
-        places = self.places | {len(self.old) + n: place for n, place in later.places.items()}
-        old = np.concatenate([self.old, later.old])
-        return _Draft(self.split, self.label, None, old, places, self.shards + later.shards)
+        places = np.append(self.places, later.places)
+        return _Draft(self.split, self.label, None, places, self.shards + later.shards)
 
 
 class MergePlanner:
@@ -75,18 +76,18 @@ class MergePlanner:
         self,
         output: Output,
         old_shards: Sequence[Shard],
-        index: pa.Table,
+        places: Places,
         arrivals: Sequence[Arrival],
         schemas: Schemas,
         indexing: Indexing,
         ids: "IdCounter",
         traits: Mapping[str, Traits],
     ) -> None:
-        self._output, self._old_shards, self._index = output, old_shards, index
+        self._output, self._old_shards, self._places = output, old_shards, places
         self._arrivals = {arrival.name: arrival for arrival in arrivals}
         self._keeping = {arrival.name for arrival in arrivals if arrival.keeps_unlisted}
         self._schemas, self._indexing, self._ids = schemas, indexing, ids
-        self._traits = traits
+        self._traits, self._image_ids = traits, ids.of_places(places, schemas.has_text_ids)
         self._features = features_of(schemas.merged, indexing.class_names)
         self._stored = StoredRows.of(output.old) if output.old else None
         # By a source and its key in a shard that is joined with others, its key in the new one.
@@ -94,30 +95,41 @@ class MergePlanner:
 
     def plan(self, tables: Mapping[str, Record]) -> list[ShardPlan | ShardResult]:
         """The dataset's shards in order: a plan for each that changes."""
-        places = dict.fromkeys(place for a in self._arrivals.values() for place in a.places)
-        new = list(self._new_drafts(list(places)))
-        drafts = [*self._joined(self._old_drafts(list(places)), {d.split for d in new}), *new]
+        new = list(self._new_drafts())
+        drafts = [*self._joined(self._old_drafts(), {draft.split for draft in new}), *new]
         drafts.sort(key=lambda draft: split_order(draft.split))
         planned: list[ShardPlan | ShardResult] = []
         first = next((shard for shard in self._old_shards if shard.rows), None)
         needs_sheet = True
-        for draft in drafts:
-            is_first = needs_sheet and bool(len(draft.old) or draft.places)
-            if item := self._plan(draft, must_write=is_first and draft.shard is not first):
+        for draft, arriving in zip(drafts, self._arriving(drafts), strict=True):
+            is_first = needs_sheet and bool(len(draft.places))
+            if item := self._plan(draft, arriving, is_first and draft.shard is not first):
                 if is_first and isinstance(item, ShardPlan):
                     item = item.illustrating(tables)
                 planned.append(item)
                 needs_sheet &= not is_first
         return planned
 
-    def _old_drafts(self, places: Sequence[Place]) -> Iterator[_Draft]:
-        staying = {p.old: p for p in places if p.old is not None and not p.has_moved}
-        moved, start = indices(p.old for p in places if p.old is not None and p.has_moved), 0
+    def _arriving(self, drafts: Sequence[_Draft]) -> Iterator[_Arriving]:
+        """The rows that go to each draft."""
+        order, found = np.argsort(np.concatenate([draft.places for draft in drafts])), {}
+        for name, arrival in self._arrivals.items():
+            rows = np.argsort(order[arrival.places])
+            found[name] = order[arrival.places[rows]], rows
+        for start, end in pairwise(np.cumsum([0, *(len(draft.places) for draft in drafts)])):
+            spans = {name: slice(*own[0].searchsorted([start, end])) for name, own in found.items()}
+            yield {
+                name: (found[name][0][span] - start, found[name][1][span])
+                for name, span in spans.items()
+                if span.start < span.stop
+            }
+
+    def _old_drafts(self) -> Iterator[_Draft]:
+        start = 0
         for shard in self._old_shards:
-            old = np.setdiff1d(np.arange(start, start + shard.rows), moved)
+            staying = np.flatnonzero(~self._places.has_moved[start : start + shard.rows])
+            yield _Draft(shard.split, shard.label, shard, start + staying)
             start += shard.rows
-            found = enumerate(map(staying.get, old.tolist()))
-            yield _Draft(shard.split, shard.label, shard, old, {n: p for n, p in found if p})
 
     def _joined(self, drafts: Iterable[_Draft], growing: set[str]) -> list[_Draft]:
         """Join small neighbours in the splits that grow. Like sizes join, so that few rows move."""
@@ -145,41 +157,46 @@ class MergePlanner:
         self.joined_keys |= {(name, key): keys[name] for name in found for key in found[name]}
         return keys
 
-    def _new_drafts(self, places: Sequence[Place]) -> Iterator[_Draft]:
-        by_split = defaultdict(list)
-        for place in sorted(places, key=lambda p: (p.old is None, p.old or 0)):
-            if place.old is None or place.has_moved:
-                by_split[place.split].append(place)
-        weights = {n: row_weights(a.images) for n, a in self._arrivals.items()}
+    def _new_drafts(self) -> Iterator[_Draft]:
+        places, weights = self._places, np.zeros(len(self._places), np.int64)
+        for arrival in self._arrivals.values():
+            np.maximum.at(weights, arrival.places, row_weights(arrival.images))
+        unplaced = np.append(np.flatnonzero(places.has_moved), places.new)
         limit = shard_limit(self._output.max_shard_size, self._indexing.class_names)
-        for split in sorted(by_split, key=split_order):
-            own = by_split[split]
-            sizes = indices(max(weights[n][row] for n, row in p.rows.items()) for p in own)
+        for split in sorted(set(splits := places.splits[unplaced]), key=split_order):
+            own = unplaced[splits == split]
             labels = (s.label.partition("_")[0] for s in self._old_shards if s.split == split)
-            cuts = cut_split(range(len(own)), sizes, (), limit)
+            cuts = cut_split(range(len(own)), weights[own], (), limit)
             for number, (_, start, end) in enumerate(cuts, 1 + max(map(int, labels), default=-1)):
-                old = indices(p.old for p in own[start:end] if p.old is not None)
-                yield _Draft(split, f"{number:05d}", None, old, dict(enumerate(own[start:end])))
+                yield _Draft(split, f"{number:05d}", None, own[start:end])
 
-    def _plan(self, draft: _Draft, must_write: bool) -> ShardPlan | ShardResult | None:
+    def _old_rows(self, draft: _Draft) -> tuple[Indices, pa.Table]:
+        """The places that a draft has a row for already, and who speaks of those."""
+        index = self._places.index
+        old = draft.places[draft.places < len(index)]
+        return old, index.select([SOURCE_NAME, "covered", "borrowed"]).take(old)
+
+    def _plan(
+        self, draft: _Draft, found: _Arriving, must_write: bool
+    ) -> ShardPlan | ShardResult | None:
         shard, output = draft.shard, self._output
         old_keys = self._old_keys(draft)
-        if not draft.shards and len(draft.old):  # A row that moves takes a table's cells along.
-            old_keys = dict.fromkeys(covered_in(self._index.take(draft.old)), "moved")
+        if not draft.shards:  # A row that moves takes a table's cells along.
+            old_keys = dict.fromkeys(covered_in(self._old_rows(draft)[1]), "moved")
         staying = self._traits.keys() - (self._arrivals.keys() - self._keeping)
         keys = {name: key for name, key in old_keys.items() if name in staying}
         arriving: dict[str | None, SplitRows] = {}
         slots = {}
-        for name, arrival in self._arrivals.items():
-            if found := {n: p.rows[name] for n, p in draft.places.items() if name in p.rows}:
-                rows = arrival.prepared.rows(draft.split, indices(found.values())).taken()
-                keys[name] = digest([rows.key(), self._traits[name].key()])
-                if keys[name] != old_keys.get(name):
-                    firsts = self._ids.reserve(arrival, rows.source_rows.object_counts())
-                    copies = np.array([row in arrival.copies for row in found.values()])
-                    keeps_ids = self._ids.keeps_object_ids(arrival)
-                    slots[name] = Slots(indices(found), firsts, keeps_ids, copies, arrival.is_echo)
-                    arriving[name] = rows
+        for name, (positions, own) in found.items():
+            arrival = self._arrivals[name]
+            rows = arrival.prepared.rows(draft.split, own)
+            apart = rows.taken()
+            keys[name] = digest([apart.key(), self._traits[name].key()])
+            if keys[name] != old_keys.get(name):
+                firsts = self._ids.reserve(arrival, apart.source_rows.object_counts())
+                keeps_ids, copies = self._ids.keeps_object_ids(arrival), arrival.are_copies[own]
+                slots[name] = Slots(positions, firsts, keeps_ids, copies, arrival.is_echo)
+                arriving[name] = rows
         if not any(self._traits[name].has_pictures for name in keys):
             return None
         if shard and keys == old_keys and not must_write and self._is_up_to_date(draft, shard):
@@ -191,7 +208,7 @@ class MergePlanner:
             split=draft.split,
             label=draft.label,
             first_id=shard.first_id if shard else merge.image_ids[0],
-            key=digest([VERSION, self._features, keys, order, old, inputs, merge.image_ids]),
+            key=digest([VERSION, self._features, keys, order, old, inputs, list(merge.image_ids)]),
             arriving=arriving,
             merge=merge,
             source_keys=keys,
@@ -203,7 +220,7 @@ class MergePlanner:
 
     def _is_up_to_date(self, draft: _Draft, shard: Shard) -> bool:
         output = self._output
-        if has_inline_claims(self._index.select(["covered", "borrowed"]).take(draft.old)):
+        if has_inline_claims(self._old_rows(draft)[1]):
             return False
         is_alike = bool(output.old and output.old.manifest.features == self._features)
         return not shard.rows or (is_alike and output.transaction.has_shard(shard, output.formats))
@@ -211,26 +228,21 @@ class MergePlanner:
     def _merge(self, draft: _Draft, slots: Mapping[str, Slots], keys: Mapping[str, str]) -> Merge:
         old_keys = self._old_keys(draft)
         replaced = (slots.keys() - self._keeping) | (old_keys.keys() - keys.keys())
-        names = ["image_id", "source_name", "covered", "path", "file_key"]
-        ids, owners, covered, paths, file_keys = (
-            self._index.select(names).take(draft.old).to_pydict().values()
-        )
-        touched = {place for own in slots.values() for place in own.places.tolist()}
-        for place, (owner, others) in enumerate(zip(owners, covered, strict=True)):
-            if owner in replaced or not replaced.isdisjoint(others or ()):
-                touched.add(place)
-        image_ids = ids if self._schemas.has_text_ids else list(map(int, ids))
-        image_ids += [place.image_id for place in draft.places.values() if place.old is None]
+        old, claims = self._old_rows(draft)
+        touched = [
+            np.flatnonzero(claimed_by(claims, replaced)),
+            *(s.places for s in slots.values()),
+        ]
         return Merge(
             self._schemas,
-            self._stored.take(draft.old) if self._stored and len(draft.old) else None,
-            indices(sorted(touched)),
-            dict(zip(zip(owners, paths, strict=True), file_keys, strict=True)),
+            self._stored.take(old) if self._stored and len(old) else None,
+            np.concatenate(touched),
+            taken(self._places.index.select([*FILE_KEYS, *PICTURE_COLUMNS]), old),
             slots,
             self._traits,
             self._indexing.class_names,
             frozenset(replaced),
-            image_ids,
+            self._image_ids.take(draft.places),
         )
 
 
@@ -248,23 +260,33 @@ class IdCounter:
             return
         first = next(a for a in arrivals if not isinstance(a.listed, Pictureless))
         source, images, objects = first.prepared.source, indices(()), indices(())
-        if len(set(source.images.ids)) == len(source.rows):
+        if len(np.unique(source.images.ids.ranks())) == len(source.rows):
             self._keeps_images, images = first, _numbers(source.images.ids)
         if source.object_ids is not None:
             self._keeps_objects, objects = first, source.object_ids
             self._has_shared_ids = bool((objects[1:] == objects[:-1]).any())
         self.next = NextIds(_first_free(images), _first_free(objects))
 
-    def name_images(self, places: Sequence[Place], as_text: bool) -> None:
-        first, number = self._keeps_images, self.next.image
-        for place in places:
-            if place.former_id is not None:
-                place.image_id = place.former_id if as_text else int(place.former_id)
-            elif first and first.name in place.rows:
-                place.image_id = first.images.ids[place.rows[first.name]]
-            else:
-                place.image_id, number = str(number) if as_text else number, number + 1
-        self.next = NextIds(number, self.next.object)
+    def of_places(self, places: Places, as_text: bool) -> Integers | Texts:
+        """The id of each place, for which the new ones get theirs."""
+        kind = pa.large_binary() if as_text else pa.int64()
+
+        def typed(ids: pa.Array) -> pa.Array:
+            return (ids.cast(pa.large_string()) if as_text and ids.type != kind else ids).cast(kind)
+
+        parts = [(np.arange(len(places.index)), places.index["image_id"].combine_chunks())]
+        parts.append((indices(places.former_ids), pa.array(places.former_ids.values(), "string")))
+        if first := self._keeps_images:
+            ids = first.images.ids
+            parts.append(
+                (first.places, ids.array if isinstance(ids, Texts) else pa.array(ids.values))
+            )
+        rest = np.setdiff1d(places.new, np.concatenate([own for own, _ in parts[1:]]))
+        parts.append((rest, pa.array(self.next.image + np.arange(len(rest)))))
+        self.next = NextIds(self.next.image + len(rest), self.next.object)
+        order = np.argsort(np.concatenate([own for own, _ in parts]))
+        every = spilled_column(pa.concat_arrays([typed(ids) for _, ids in parts]).take(order))
+        return Texts(every) if as_text else Integers(every.to_numpy())
 
     def keeps_object_ids(self, arrival: Arrival) -> bool:
         return arrival is self._keeps_objects
@@ -286,7 +308,7 @@ def ids_after(dataset: Dataset) -> NextIds:
 
     shards = [shard for shard in dataset.manifest.shards if shard.rows]
     found = [ids for part in map_ahead(object_ids, shards, dataset.store.threads) for ids in part]
-    images = _numbers(dataset.row_index["image_id"].to_pylist())
+    images = _numbers(Texts.of_arrow(dataset.row_index["image_id"].combine_chunks()))
     return NextIds(_first_free(images), _first_free(np.concatenate(found)))
 
 

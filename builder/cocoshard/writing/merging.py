@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cocoshard.base.packed import Indices, Mask
+from cocoshard.base.packed import Indices, Integers, Mask, Texts
 from cocoshard.base.problems import Report
 from cocoshard.base.progress import Advance
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
-from cocoshard.dataset.row_index import FileKeys
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.rows.arrays import indices, recast_batch, rows_of, to_values
 from cocoshard.rows.claims import (
@@ -122,14 +121,15 @@ class Merge:
     # The old rows take the first places. `touched` are those that gain or lose a source.
     old: StoredRows | None
     touched: Indices
-    old_keys: FileKeys
+    # The old rows' lines of the row index, as far as they are about their pictures.
+    old_index: pa.Table
     slots: Mapping[str, Slots]
     traits: Mapping[str, Traits]
     class_names: Sequence[str]
     # The sources whose old claims go, unless an arriving row takes their place.
     replaced: frozenset[str]
     # One for each place.
-    image_ids: list[Any]
+    image_ids: Integers | Texts
 
     def batches(
         self,
@@ -253,7 +253,7 @@ class _Window:
         given = list(zip(own["width"].to_pylist(), own["height"].to_pylist(), strict=True))
         own = rescaled(own, sizes) if sizes else own
         object_ids = _object_ids(source, own, images, slots, positions)
-        image_ids = [merge.image_ids[place] for place in places.tolist()]
+        image_ids = list(merge.image_ids.take(places))
         batch = to_merged(own, source, self._schema, image_ids, object_ids)
         others = [other.places for name, other in merge.slots.items() if name != source]
         is_shared = np.isin(places, np.concatenate([indices(self._images), *others]))

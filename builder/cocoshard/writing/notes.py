@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cocoshard.base.joins import tally
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.problems import IDENTICAL, Code, Problem
 from cocoshard.base.text import counted, flag, listed, shown
@@ -107,7 +108,7 @@ def dead_class_notes(
 
 def owned_rows(index: pa.Table) -> Counter[str]:
     """How many rows have each source's annotations."""
-    return Counter(index[SOURCE_NAME].to_pylist())
+    return tally(index[SOURCE_NAME])
 
 
 def left_out_remarks(counts: Mapping[str, int]) -> Iterator[str]:

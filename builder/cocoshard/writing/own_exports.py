@@ -5,7 +5,7 @@ if doing that to a stored one gives its very bytes. What is proved so is remembe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -17,12 +17,13 @@ import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.joins import is_in, tally
 from cocoshard.base.options import Curation
-from cocoshard.base.packed import Indices, Mask
+from cocoshard.base.packed import Indices
 from cocoshard.base.workers import spread
 from cocoshard.dataset.manifest import COPIES, File
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import SCHEMA, decode_index
+from cocoshard.dataset.row_index import HASH, SCHEMA, decode_index
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.columns import SOURCE_NAME
@@ -34,7 +35,7 @@ from cocoshard.rules.lasting import Rules
 from cocoshard.rules.shrinking import resized, trainable
 from cocoshard.sources.labels import kept_bytes, kept_files
 from cocoshard.sources.source import Images, Source
-from cocoshard.writing.thumbnails import HASH, Thumbnails, encoded, is_heavy, stored_pictures
+from cocoshard.writing.thumbnails import Thumbnails, encoded, is_heavy, stored_pictures
 
 # A copy's size in bytes and its hash, the hash of its row, and its width over the stored picture's.
 _SCHEMA = pa.schema({"size": pa.int64(), "hash": HASH, "original": HASH, "scale": pa.float64()})
@@ -44,8 +45,6 @@ _MOST_TRIED = 4
 _ROUNDING = 0.999
 # As the layouts `coco` and `roboflow` write them, and as the rows of `datasets` are read.
 _OUR_KEYS = ["info", "licenses", "categories", "images", "annotations"]
-
-Hashes = Sequence[bytes | None]
 
 
 class _Trial(NamedTuple):
@@ -88,20 +87,21 @@ class OwnExports:
         """Only a file of one of these sizes, or of one in the row index, can be a known copy."""
         return list(self._proved["size"].to_pylist())
 
-    def copies_among(self, files: Hashes) -> pa.Table:
+    def copies_among(self, files: pa.Array) -> pa.Table:
         """The `hash`, `original` and `scale` of the known copies that have one of these hashes."""
-        copies = pa.concat_tables([self._proved, self._stored_copies(self._index)])
-        return copies.filter(pc.is_in(copies["hash"], pa.array(files, HASH)))
+        copies = pa.concat_tables([self._stored_copies(self._index), self._proved])
+        return copies.filter(is_in(copies["hash"], files))
 
-    def originals(self, files: Hashes) -> list[bytes | None]:
+    def originals(self, files: pa.Array) -> pa.Array:
         """The hashes, with that of its row in place of each copy's."""
-        copies = self.copies_among(files).to_pydict()
-        found = dict(zip(copies["hash"], copies["original"], strict=True))
-        return [found.get(own, own) for own in files]
+        if not len(copies := self.copies_among(files)):
+            return files
+        found = copies["original"].take(pc.index_in(files, copies["hash"]))
+        return pc.coalesce(found.combine_chunks(), files)
 
     def look_at(
-        self, source: Source, files: Hashes, is_alone: bool, version: Callable[[int], Dataset]
-    ) -> list[bytes | None]:
+        self, source: Source, files: pa.Array, is_alone: bool, version: Callable[[int], Dataset]
+    ) -> pa.Array:
         """Make the thumbnails of a source's new pictures, and find the copies among them.
 
         Args:
@@ -109,41 +109,40 @@ class OwnExports:
             is_alone: Whether the dataset has no other source. Only namesakes are compared then.
             version: Opens an earlier version, which may have a picture that was removed since.
         """
-        index, old, files = self._index, self._old, list(files)
-        contents = pa.array(self.originals(files), HASH)
-        is_new = ~_is_in(contents, index["image_hash"], self._removed)
+        index, old = self._index, self._old
+        is_new = ~is_in(self.originals(files), index["image_hash"], self._removed)
         stored = np.arange(len(index))
         if is_alone:
             names = source.images.names.as_unicode().array.cast(pa.string())
-            is_new &= _is_in(names, index["file_name"])
-            stored = stored[_is_in(index["file_name"], names.filter(is_new))]
+            is_new &= is_in(names, index["file_name"])
+            stored = stored[is_in(index["file_name"], names.filter(is_new))]
         if not len(rows := np.flatnonzero(is_new)):
             return files
         new = source.rows.take(rows)
         made = self._thumbnails.make_arriving(new)
-        for row, content in zip(rows.tolist(), made, strict=True):
-            files[row] = content
+        files = pc.replace_with_mask(files, is_new, made)
         if old is None:
             return files
         self._prove(old, stored, new.images, made)
         if len(self.copies_among(files)) or self.has_our_column(source):
             erased = [bytes.fromhex(own.content) for own in Rules.of(old).erased]
-            wanted = self._removed.filter(~_is_in(self._removed, pa.array(erased, HASH)))
+            wanted = self._removed.filter(~is_in(self._removed, pa.array(erased, HASH)))
             for earlier in old.manifest.versions if len(wanted) else ():
                 with suppress(DatasetError, MissingFileError):
                     had = (dataset := version(earlier.number)).row_index["image_hash"]
-                    self._prove(dataset, np.flatnonzero(_is_in(had, wanted)), new.images, made)
-                    wanted = wanted.filter(~_is_in(wanted, had))
+                    self._prove(dataset, np.flatnonzero(is_in(had, wanted)), new.images, made)
+                    wanted = wanted.filter(~is_in(wanted, had))
         return files
 
-    def _prove(self, dataset: Dataset, rows: Indices, images: Images, files: Hashes) -> None:
+    def _prove(self, dataset: Dataset, rows: Indices, images: Images, files: pa.Array) -> None:
         """Find which of some arriving files are copies of these rows of a version."""
-        thumbnails, index = self._thumbnails, dataset.row_index.take(rows)
+        thumbnails = self._thumbnails
         thumbnails.make_stored(dataset, rows)
-        ours, theirs = thumbnails.of(pa.array(files, HASH)), thumbnails.of(index["image_hash"])
+        index = dataset.row_index.select(["image_hash", "path", "image_size"]).take(rows)
+        ours, theirs = thumbnails.of(files), thumbnails.of(index["image_hash"])
         pairs: dict[int, set[tuple[int, int, bytes]]] = defaultdict(set)
         for row, other, size in self._suspects(images, ours, index["path"].fill_null(""), theirs):
-            pairs[other].add((*size, files[row] or b""))
+            pairs[other].add((*size, files[row].as_py()))
         tried = indices(sorted(pairs))
         trials = map(
             _Trial,
@@ -168,12 +167,12 @@ class OwnExports:
         may_convert = ~pc.match_substring_regex(paths, r"(?i)\.jpe?g$").to_numpy() & is_png.any()
         stems, own_stems = _stems(paths), _stems(images.paths.as_unicode().array.cast(pa.string()))
         may_shrink = sizes.max(1, initial=0) > own_sizes.max(1).min()
-        rows = np.flatnonzero(may_convert | may_shrink | _is_in(stems, own_stems))
+        rows = np.flatnonzero(may_convert | may_shrink | is_in(stems, own_stems))
         for row, found in self._thumbnails.near(ours, theirs.take(rows), own_sizes.min(1)):
             found, size = rows[found], own_sizes[row]
             found = found[has_same_shape(size, sizes[found].T)]
             is_larger = sizes[found].max(1) > size.max()
-            is_namesake = _is_in(stems.take(found), own_stems.slice(row, 1))
+            is_namesake = is_in(stems.take(found), own_stems.slice(row, 1))
             is_namesake &= sizes[found].max(1) >= size.max()
             for other in (*found[is_larger][:_MOST_TRIED], *found[is_namesake]):
                 yield row, int(other), (int(size[0]), int(size[1]))
@@ -184,7 +183,7 @@ class OwnExports:
         known = self._old.manifest.sources if self._old else ()
         return names is not None and not {s.name for s in known}.isdisjoint(names.to_pylist())
 
-    def is_echo(self, name: str, source: Source, files: Hashes) -> bool:
+    def is_echo(self, name: str, source: Source, files: pa.Array) -> bool:
         """Whether a source is an export or an edit of this dataset."""
         if self.has_our_column(source) or len(self.copies_among(files)):
             return True
@@ -193,17 +192,23 @@ class OwnExports:
             return False
         # Nothing but the way of writing tells a tool's export of the same pictures from ours.
         manifest, tables = old.manifest, source.tables
-        rows = index.take(pc.index_in(pa.array(files, HASH), index["image_hash"].combine_chunks()))
+        rows = index.select(["image_hash", "path", SOURCE_NAME])
+        rows = rows.filter(is_in(rows["image_hash"], files))
+        rows = rows.take(pc.index_in(files, rows["image_hash"]))
         earlier = {*takewhile(name.__ne__, (own.name for own in manifest.sources))}
         if not manifest.sources and name != manifest.origin.name:
             earlier.add(manifest.origin.name)
         if not earlier or 2 * rows["path"].null_count > len(rows):
             return False
         folders = {path.partition("/")[0] for path in source.images.paths}
-        if manifest.sources and folders <= earlier and folders <= {*rows[SOURCE_NAME].to_pylist()}:
+        if manifest.sources and folders <= earlier and folders <= {*tally(rows[SOURCE_NAME])}:
             return True
         if not manifest.sources and tables == old.tables():
-            return bool(rows["path"].to_pylist() == list(source.images.paths))
+            return bool(
+                rows["path"]
+                .cast(pa.large_binary())
+                .equals(pa.chunked_array([source.images.paths.array]))
+            )
         table = next(iter(tables.values()), {})
         classes = (name_of(*pair) for pair in declared_categories(table))
         return all(map(str.__eq__, classes, manifest.class_names)) and (
@@ -211,17 +216,18 @@ class OwnExports:
             or any(b'\nnames:\n  0: "' in kept_bytes(f) for f in kept_files(tables, "shared"))
         )
 
-    def box_scales(self, images: Images, files: Hashes, steps: Sequence[Curation]) -> BoxScales:
+    def box_scales(self, images: Images, files: pa.Array, steps: Sequence[Curation]) -> BoxScales:
         """How an echo's boxes compare with those that the first of these steps has judged."""
         index, copies = self._index, self.copies_among(files).to_pydict()
-        scales = dict.fromkeys(index["image_hash"].to_pylist(), _ROUNDING)
+        stored = files.filter(is_in(files, index["image_hash"]))
+        scales = dict.fromkeys(stored.to_pylist(), _ROUNDING)
         shrunk = set()
         if any(step.max_side for step in steps):  # The size that it judged by is gone.
-            shrunk = set(index.filter(pc.is_valid(index["shrunk"]))["image_hash"].to_pylist())
-        for _, content, original, scale in zip(*copies.values(), strict=True):
+            shrunk = set(index["image_hash"].filter(index["shrunk"].is_valid()).to_pylist())
+        for _, content, original, scale in reversed([*zip(*copies.values(), strict=True)]):
             scales[content] = 0 if original in shrunk else scale * _ROUNDING
-        keys = zip(images.source_splits, images.names, strict=True)
-        return {key: scales[own] for key, own in zip(keys, files, strict=True) if own in scales}
+        rows = zip(images.source_splits, images.names, files.to_pylist(), strict=True)
+        return {(split, name): scales[own] for split, name, own in rows if own in scales}
 
     def attach(self, transaction: Transaction, index: pa.Table, rules: Rules) -> dict[str, File]:
         """Stage the copies of the pictures that a row index has, or that the rules keep out."""
@@ -229,7 +235,7 @@ class OwnExports:
         copies = _of_originals(self._proved, index["image_hash"], removed)
         if len(removed):
             gone = self._stored_copies(self._index)
-            gone = gone.filter(~_is_in(gone["original"], index["image_hash"]))
+            gone = gone.filter(~is_in(gone["original"], index["image_hash"]))
             copies = pa.concat_tables([copies, _of_originals(gone, removed)])
         if not len(copies):
             return {}
@@ -251,12 +257,7 @@ def _copies(trial: _Trial) -> list[tuple[int, bytes, bytes, float]]:
 
 
 def _of_originals(copies: pa.Table, *hashes: pa.Array | pa.ChunkedArray) -> pa.Table:
-    return copies.filter(_is_in(copies["original"], *hashes)) if len(copies) else copies
-
-
-def _is_in(values: pa.Array | pa.ChunkedArray, *sets: pa.Array | pa.ChunkedArray) -> Mask:
-    found: Iterable[pa.Array] = (pc.is_in(values, own) for own in sets)
-    return np.asarray(np.any([own.to_numpy(zero_copy_only=False) for own in found], 0))
+    return copies.filter(is_in(copies["original"], *hashes))
 
 
 def _stems(paths: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

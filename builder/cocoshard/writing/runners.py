@@ -14,7 +14,7 @@ from cocoshard.base.progress import Advance, progress
 from cocoshard.base.workers import current_pool, map_ahead
 from cocoshard.dataset import paths
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import SCHEMA, decode_index
+from cocoshard.dataset.row_index import joined_index
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.rows.claims import Overlaps
 from cocoshard.storage.store import Store
@@ -75,13 +75,13 @@ def _row_index(results: Sequence[ShardResult], old: Dataset | None) -> pa.Table:
     for shard in old.manifest.shards if old else ():
         starts[shard.split, shard.label] = start
         start += shard.rows
-    parts = [SCHEMA.empty_table()]
+    parts: list[bytes | pa.Table] = []
     for shard, index in ((result.shard, result.index) for result in results):
         if index is not None:
-            parts.append(decode_index(index))
+            parts.append(index)
         elif old:
             parts.append(old.row_index.slice(starts[shard.split, shard.label], shard.rows))
-    return pa.concat_tables(parts)
+    return joined_index(parts)
 
 
 def _old_sheet(old: Dataset | None) -> bytes | None:

@@ -19,7 +19,7 @@ from cocoshard.dataset.features import schema_of
 from cocoshard.dataset.manifest import File, Format, Shard, checksum
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_hashes import ValueDigest
-from cocoshard.dataset.row_index import FileKeys, Indexing, RowIndexer, encode_index
+from cocoshard.dataset.row_index import FileKeys, Indexing, RowIndexer, encode_index, file_keys_in
 from cocoshard.dataset.shards import batch_writer, measure
 from cocoshard.dataset.stored_rows import StoredRows, encode_claims
 from cocoshard.dataset.transaction import Transaction
@@ -99,7 +99,7 @@ class ShardPlan:
     ) -> tuple[Iterator[pa.RecordBatch], FileKeys]:
         """The shard's rows, and the keys of the files that their images came from."""
         arriving = {name: rows.taken() for name, rows in self.arriving.items()}
-        keys = dict(self.merge.old_keys) if self.merge else {}
+        keys = file_keys_in(self.merge.old_index) if self.merge else {}
         for name, rows in arriving.items():
             keys.update(rows.file_keys(name))
         if self.merge:
@@ -229,7 +229,6 @@ def encode_again(
 ) -> ShardResult:
     """Encode some of a shard's rows as they are. To get a contact sheet, say how many they are."""
     manifest, index = dataset.manifest, dataset.index_of(shard)
-    owners, names, keys = index.select(["source_name", "path", "file_key"]).to_pydict().values()
     if manifest.sources:
         batches = StoredRows.of(dataset, shard).batches_with_claims(batches)
     plan = _RowsAtHand(
@@ -245,7 +244,7 @@ def encode_again(
         generation=generation,
         sheet_tables=dataset.tables() if to_draw else None,
         batches=batches,
-        file_keys=dict(zip(zip(owners, names, strict=True), keys, strict=True)),
+        file_keys=file_keys_in(index),
         count=to_draw,
     )
     return encode_shard(plan, folder, ignore)

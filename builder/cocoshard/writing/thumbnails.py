@@ -18,13 +18,14 @@ import pyarrow.parquet as pq
 import xxhash
 
 from cocoshard.base.errors import DatasetError, MissingFileError
-from cocoshard.base.packed import Indices
+from cocoshard.base.joins import is_in
+from cocoshard.base.packed import Indices, Spool, spilled_table, taken
 from cocoshard.base.problems import ignore_problem
 from cocoshard.base.progress import progress
 from cocoshard.base.workers import map_ahead, spread
 from cocoshard.dataset.manifest import THUMBNAILS, File
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import decode_index, original_of
+from cocoshard.dataset.row_index import HASH, decode_index, original_of
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.rows.image_header import read_header
@@ -33,7 +34,6 @@ from cocoshard.sources.source import Rows
 from cocoshard.writing import look_alikes
 from cocoshard.writing.look_alikes import COARSE_BYTES, SHAPE, Thumbnail
 
-HASH = pa.binary(16)
 # A picture that does not decode has a black thumbnail, so that it is not tried again.
 _BLANK = np.zeros(SHAPE, np.uint8)
 _SCHEMA = pa.schema(
@@ -59,13 +59,22 @@ class _Part:
     table: pa.Table
     kind: str | None = None
 
+    @cached_property
+    def _sorted(self) -> tuple[Any, Indices]:
+        hashes = _matrix(self.table["hash"]).view("S16")[:, 0]
+        return hashes, np.argsort(hashes)
+
+    def row_of(self, content: bytes) -> int | None:
+        hashes, order = self._sorted
+        rows = order[np.searchsorted(hashes, content, sorter=order) :][:1]
+        return int(rows[0]) if hashes[rows].tobytes() == content else None
+
 
 class Thumbnails:
     """Those that the last commit has, and those that this run makes."""
 
     def __init__(self, old: Dataset | None) -> None:
         self._old = old
-        self._pixels: dict[bytes, Thumbnail] = {}
         self._arrived: set[bytes] = set()
 
     @cached_property
@@ -94,19 +103,21 @@ class Thumbnails:
     def of(self, contents: pa.Array | pa.ChunkedArray) -> pa.Table:
         """The `width`, `height` and `coarse` form for each hash; null where there are none."""
         table = self._searched()
-        return table.take(pc.index_in(contents, table["hash"].combine_chunks()))
+        if len(table) > 4 * len(contents):
+            table = table.filter(is_in(table["hash"], contents))
+        return table.take(pc.index_in(contents, table["hash"]))
 
     def make_stored(self, dataset: Dataset, rows: Indices) -> None:
         """Make those that these rows of a version's index lack."""
         index = dataset.row_index
-        has_one = pc.is_in(index["image_hash"].take(rows), self._searched()["hash"])
-        if len(rows := rows[~has_one.to_numpy()]):
-            contents = index["image_hash"].take(rows).to_pylist()
-            pictures = zip(contents, stored_pictures(dataset, rows), strict=False)
+        contents = index["image_hash"].take(rows).combine_chunks()
+        if (is_new := ~is_in(contents, self._searched()["hash"])).any():
+            rows, hashes = rows[is_new], (own.as_py() for own in contents.filter(is_new))
+            pictures = zip(hashes, stored_pictures(dataset, rows), strict=False)
             self._make(pictures, index["image_size"].take(rows).to_numpy())
 
-    def make_arriving(self, rows: Rows) -> list[bytes | None]:
-        """Make those of a source's rows. Return their hashes, or None for what is no image."""
+    def make_arriving(self, rows: Rows) -> pa.Array:
+        """Make those of a source's rows. Return their hashes, or null for what is no image."""
         contents: list[bytes | None] = [None] * len(rows)
 
         def pictures() -> Iterator[tuple[bytes, bytes]]:
@@ -119,17 +130,18 @@ class Thumbnails:
                         self._arrived.add(own)
                         yield own, data
 
-        if len(rows):
-            self._make(pictures(), rows.images.sizes)
-        return contents
+        self._make(pictures(), rows.images.sizes)
+        return pa.array(contents, HASH)
 
     def _make(self, pictures: Iterator[tuple[bytes, bytes]], sizes: Indices) -> None:
-        batches = []
         with progress("Looking at pictures", len(sizes)) as advance:
-            for batch in spread(_thumbnails, _tasks(pictures, sizes), is_heavy(sizes)):
-                batches.append(batch)
-                advance(len(batch))
-        self._parts.append(_Part(pa.Table.from_batches(batches, _SCHEMA)))
+
+            def batches() -> Iterator[pa.RecordBatch]:
+                for batch in spread(_thumbnails, _tasks(pictures, sizes), is_heavy(sizes)):
+                    yield batch
+                    advance(len(batch))
+
+            self._parts.append(_Part(_spilled(batches())))
 
     def near(
         self, later: pa.Table, earlier: pa.Table, sides: Indices | None = None
@@ -145,36 +157,33 @@ class Thumbnails:
         return look_alikes.is_copy(self._thumbnail(content), self._thumbnail(other))
 
     def _thumbnail(self, content: bytes) -> Thumbnail:
-        if content not in self._pixels:
-            wanted = pa.scalar(content, HASH)
-            holders = (p for p in self._parts if pc.index(p.table["hash"], wanted).as_py() >= 0)
-            if (part := next(holders, None)) is None:
-                return _BLANK
-            table = self._whole(part)
-            pixels = _matrix(table["pixels"]).reshape(-1, *SHAPE)
-            self._pixels.update(zip(table["hash"].to_pylist(), pixels, strict=True))
-        return self._pixels.get(content, _BLANK)
+        for part in self._parts:
+            if (row := part.row_of(content)) is not None:
+                if self._whole(part) is None:
+                    return self._thumbnail(content)
+                return np.asarray(_matrix(part.table["pixels"][row : row + 1]).reshape(SHAPE))
+        return _BLANK
 
-    def _whole(self, part: _Part) -> pa.Table:
-        """A part with its pixels, which are made again if its file is damaged."""
-        if part.kind is None or self._old is None:
+    def _whole(self, part: _Part) -> pa.Table | None:
+        """A part with its pixels. If its file is damaged, a new part takes its place."""
+        if part.table.schema == _SCHEMA or not (part.kind and self._old):
             return part.table
         with suppress(DatasetError, MissingFileError):
-            return decode_index(self._old.attachment(part.kind))
+            part.table = _spilled(decode_index(self._old.attachment(part.kind)).to_batches())
+            return part.table
         self._parts.remove(part)
-        count, had = len(self._parts), pc.is_in(self._old.row_index["image_hash"], part.table[0])
-        self.make_stored(self._old, np.flatnonzero(had.to_numpy()))
-        return self._parts[count].table if self._parts[count:] else _SCHEMA.empty_table()
+        had = is_in(self._old.row_index["image_hash"], part.table["hash"])
+        self.make_stored(self._old, np.flatnonzero(had))
+        return None
 
     def attach(self, transaction: Transaction, index: pa.Table) -> dict[str, File]:
         """Stage those of the pictures that a row index has. Most files stay as they are."""
         if not self._parts:
             return {}
         old, staying = self._old.manifest.attachments if self._old else {}, {}
-        is_there = pc.is_in(self._searched()["hash"], index["image_hash"]).to_numpy()
+        is_there = is_in(self._searched()["hash"], index["image_hash"])
         ends = np.cumsum([len(part.table) for part in self._parts])
-        masks = dict(zip(self._parts, np.split(is_there, ends), strict=False))
-        tables, count = [_SCHEMA.empty_table()], 0
+        masks, count = dict(zip(self._parts, np.split(is_there, ends), strict=False)), 0
         for part in sorted(masks, key=lambda part: (part.kind is not None, len(part.table))):
             # A small file joins new ones that outnumber its own, so that the files stay few.
             is_small = len(part.table) <= min(count, _FILE_ROWS // 2)
@@ -182,13 +191,17 @@ class Thumbnails:
             if part.kind and is_sound and masks[part].all() and not is_small:
                 staying[part.kind] = old[part.kind]
             elif masks[part].any():
-                tables.append(self._whole(part))
+                self._whole(part)
                 count += int(masks[part].sum())
-        new = pa.concat_tables(tables)
-        wanted = pc.index_in(index["image_hash"].unique(), new["hash"].combine_chunks()).drop_null()
+        tables = [
+            p.table for p in self._parts if p.kind not in staying and p.table.schema == _SCHEMA
+        ]
+        new = pa.concat_tables([_SCHEMA.empty_table(), *tables])
+        contents = index["image_hash"].filter(is_in(index["image_hash"], new["hash"]))
+        wanted = pc.index_in(contents.unique(), new["hash"]).to_numpy()
         kinds = (kind for n in itertools.count() if (kind := f"{THUMBNAILS}{n}") not in old)
         for start in range(0, len(wanted), _FILE_ROWS):
-            data = encoded(new.take(wanted[start : start + _FILE_ROWS]))
+            data = encoded(taken(new, wanted[start : start + _FILE_ROWS]).combine_chunks())
             kind = next(kinds)
             staying[kind] = transaction.attach(kind, "history", data)
         return staying
@@ -211,6 +224,20 @@ def encoded(table: pa.Table) -> bytes:
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     pq.write_table(table, sink := pa.BufferOutputStream(), compression="none", **options)
     return bytes(sink.getvalue())
+
+
+def _spilled(batches: Iterable[pa.RecordBatch]) -> pa.Table:
+    """Thumbnails as one table, whose pixels go to a temporary file as they come."""
+    pixels, searched = Spool(np.uint8), [_SCHEMA.empty_table().select(_SEARCHED)]
+    for table in map(pa.table, batches):
+        pixels.add(_matrix(table["pixels"]).ravel())
+        searched.append(table.select(_SEARCHED))
+    table, buffers = (
+        spilled_table(pa.concat_tables(searched)),
+        [None, pa.py_buffer(pixels.finish())],
+    )
+    column = pa.Array.from_buffers(_SCHEMA[-1].type, len(table), buffers)
+    return table.append_column(_SCHEMA[-1], column)
 
 
 def _tasks(items: Iterator[Any], sizes: Indices) -> Iterable[list[Any]]:
