@@ -18,8 +18,6 @@ from cocoshard.dataset.publish import infos_file, present_files, state_files
 from cocoshard.dataset.versions import faulty_manifests, latest_generation, lost_file_error
 from cocoshard.storage.store import Store
 
-_BLOCK_BYTES = 16 << 20
-
 
 def file_faults(dataset: Dataset) -> Iterator[str]:
     """What is wrong with the files of a dataset and of its versions, each with its remedy."""
@@ -130,8 +128,8 @@ def file_fault(store: Store, file: File) -> str | None:
         return f"has {stat.size:,} bytes, not {file.size:,}"
     hasher = xxhash.xxh3_128()
     try:
-        for start in range(0, file.size, _BLOCK_BYTES):
-            hasher.update(store.read(file.path, start, min(start + _BLOCK_BYTES, file.size)))
+        for block in store.blocks(file.path, 0, file.size):
+            hasher.update(block)
     except MissingFileError:
         return "is missing"
     except DamageError:

@@ -62,6 +62,8 @@ class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     source_keys: dict[str, str] = {}
     # What each source says of the images that several have. It is history, and is not pushed.
     claims: File | None = None
+    # The part of `digest` that its pictures give, so that a change of labels need not read them.
+    pictures: str = ""
 
     def all_files(self) -> list[File]:
         return [*self.files.values(), *filter(None, [self.claims])]

@@ -58,6 +58,10 @@ class Overlay(LocalStore):
         store, place = self._holder(path)
         return store.open(place)
 
+    def blocks(self, path: str, start: int, end: int) -> Iterator[bytes]:
+        store, place = self._holder(path)
+        return store.blocks(place, start, end)
+
     def open_ranges(self, path: str, size: int, read_ahead: int = 0) -> IO[bytes]:
         store, place = self._holder(path)
         return store.open_ranges(place, size, read_ahead)

@@ -21,6 +21,7 @@ from cocoshard.base.packed import Indices
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset.manifest import File, Format, Pack
 from cocoshard.dataset.shards import ShardReader
+from cocoshard.dataset.splicing import ParquetParts
 from cocoshard.storage.store import Store
 
 # A pack is some pictures, one after another, and then one of these for each.
@@ -161,19 +162,9 @@ def _by_batches(store: Store, file: File, entries: Entries) -> Indices:
 
 
 def _by_page_index(store: Store, file: File, entries: Entries) -> Indices:
-    """A page of Parquet ends with its values, and the page index says where. No picture is read.
-
-    pyarrow does not show that index. The numbers here are those of the fields in `parquet.thrift`.
-    """
-    length = int.from_bytes(store.read(file.path, file.size - 8, file.size)[:4], "little")
-    footer = _Thrift(store.read(file.path, max(0, file.size - 8 - length), file.size)).struct()
-    column = [chunk[3][3] for chunk in footer[4][0][1]].index([b"image", b"bytes"])
-    chunks = [(group[3], group[1][column]) for group in footer[4]]
-    first, last = chunks[0][1], chunks[-1][1]
-    indexes = store.read(file.path, max(0, first[4]), min(file.size, last[4] + last[5]))
+    """A page of Parquet ends with its values, and the page index says where. None is read."""
     ends, done = np.cumsum(entries["size"] + _PREFIX), 0
-    for rows, chunk in chunks:
-        pages = _Thrift(indexes[chunk[4] - first[4] :][: chunk[5]]).struct()[1]
+    for rows, pages in ParquetParts(store, file.path, file.size).picture_pages():
         for page, following in zip(pages, [*(page[3] for page in pages[1:]), rows], strict=True):
             own = ends[done + page[3] : done + following]
             own += page[1] + page[2] - own[-1]
@@ -190,44 +181,3 @@ def _by_search(store: Store, file: File, entries: Entries) -> Indices:
                 starts[row], at = found.end(), found.end() + size
                 break
     return starts
-
-
-class _Thrift:
-    """Reads Thrift's compact protocol, as far as Parquet's footer uses it."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
-
-    def _byte(self) -> int:
-        self._at += 1
-        return self._data[self._at - 1]
-
-    def _unsigned(self) -> int:
-        number = shift = 0
-        while (byte := self._byte()) & 128:
-            number, shift = number | (byte & 127) << shift, shift + 7
-        return number | byte << shift
-
-    def _value(self, kind: int) -> Any:
-        if kind in (4, 5, 6):
-            number = self._unsigned()
-            return number >> 1 ^ -(number & 1)
-        if kind in (1, 2, 3, 7, 8):
-            size = self._unsigned() if kind == 8 else 8 if kind == 7 else 1
-            self._at += size
-            return self._data[self._at - size : self._at]
-        if kind == 9:
-            count, kind = divmod(self._byte(), 16)
-            count = min(self._unsigned(), len(self._data)) if count == 15 else count
-            return [self._value(kind) for _ in range(count)]
-        if kind == 12:
-            return self.struct()
-        raise ValueError("not a footer")
-
-    def struct(self) -> dict[int, Any]:
-        fields, number = {}, 0
-        while head := self._byte():
-            step, kind = divmod(head, 16)
-            number = number + step if step else self._value(4)
-            fields[number] = kind == 1 if kind < 3 else self._value(kind)
-        return fields

@@ -7,6 +7,7 @@ numbers: if a bit of them changes, every row of an existing dataset shows as cha
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
+from textwrap import wrap
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ NOT_COMPARED = ("id", "category_id", "num_keypoints", "extra")
 _NOT_CELLS = ROW_COLUMNS | {SOURCE_NAME, "flickr_url", "date_captured"}
 # A number as widening writes it in a column of text.
 _NUMBER = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?(e[-+][0-9]{2})?$"
+_PICTURES = (("lengths", "image", "bytes"), ("values", "image", "bytes"))
 
 
 def cell_columns(names: Iterable[str], name_columns: Collection[str]) -> list[str]:
@@ -168,6 +170,8 @@ def mixed(values: Hashes) -> Hashes:
 
 
 class ValueDigest:
+    """A digest of some columns' values, however they are cut into batches."""
+
     def __init__(self, seed: str = "") -> None:
         self._seed = seed
         self._streams: dict[tuple[str, ...], xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
@@ -205,6 +209,12 @@ class ValueDigest:
     def _update(self, path: tuple[str, ...], part: str, data: bytes | memoryview) -> None:
         self._streams[(part, *path)].update(data)
 
-    def hexdigest(self) -> str:
-        streams = sorted((key, stream.hexdigest()) for key, stream in self._streams.items())
-        return xxhash.xxh3_128_hexdigest(ascii((self._seed, streams)).encode())
+    def of_pictures(self) -> str:
+        """The part of the digest that the rows' pictures give."""
+        return "".join(self._streams[key].hexdigest() for key in _PICTURES if key in self._streams)
+
+    def hexdigest(self, pictures: str = "") -> str:
+        """If the rows came with blank pictures, give what `of_pictures` was for the real ones."""
+        streams = {key: stream.hexdigest() for key, stream in self._streams.items()}
+        streams.update(zip(_PICTURES, wrap(pictures, 32), strict=False))
+        return xxhash.xxh3_128_hexdigest(ascii((self._seed, sorted(streams.items()))).encode())

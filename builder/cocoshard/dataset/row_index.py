@@ -79,8 +79,15 @@ class RowIndexer:
     """Indexes one shard from its batches, while their images' bytes are in hand."""
 
     def __init__(
-        self, split: str, label: str, indexing: Indexing, keys: FileKeys | None = None
+        self,
+        split: str,
+        label: str,
+        indexing: Indexing,
+        keys: FileKeys | None = None,
+        pictures: pa.Table | None = None,
     ) -> None:
+        """If the batches' pictures are blank, give the `PICTURE_COLUMNS` of the real ones."""
+        self._pictures = pictures
         self._split, self._label, self._indexing, self._keys = split, label, indexing, keys or {}
         self._source_splits = {
             n: default_source_split(split, own) for n, own in indexing.source_splits.items()
@@ -89,23 +96,20 @@ class RowIndexer:
 
     def add(self, batch: pa.RecordBatch) -> None:
         count, paths = batch.num_rows, batch["image"].field("path").to_pylist()
-        files: list[Any] = views(batch["image"].field("bytes"))
         sources = [None] * count if None in self._source_splits else batch[SOURCE_NAME].to_pylist()
         splits = list(map(self._source_splits.__getitem__, sources))
         own_ids: list[str | None] = [None] * count
         covered: list[list[str] | None] = [None] * count
         borrowed: list[list[str] | None] = [None] * count
         shrunk: list[int | None] = [None] * count
-        originals = {}
+        parsed = {}
         extras = batch["extra"].to_pylist() if "extra" in batch.schema.names else ()
         for row, text in enumerate(extras):
             if text:
-                extra = RowExtra.parse(text)
+                parsed[row] = extra = RowExtra.parse(text)
                 splits[row] = extra.source_split or splits[row]
                 if extra.ids and "image" in extra.ids:
                     own_ids[row] = id_text(extra.ids["image"])
-                if original := original_of(extra, files[row]):
-                    originals[row] = original
                 if extra.original:
                     shrunk[row] = len(batch["objects"].field("category")[row])
                 if extra.covered:
@@ -114,8 +118,11 @@ class RowIndexer:
                     covered[row] = [source for source, *_ in extra.claims[-2::-1]]
                     borrowed[row] = []
                 borrowed[row] = extra.borrowed or borrowed[row]
-        stored = [(len(file), xxhash.xxh3_128_digest(file)) for file in files]
-        contents = [originals.get(row, own) for row, own in enumerate(stored)]
+        if self._pictures is None:
+            pictures = _picture_columns(batch, parsed)
+        else:
+            pictures = [own.combine_chunks() for own in self._pictures[:count].columns]
+            self._pictures = self._pictures[count:]
         columns = [
             [self._split] * count,
             [self._label] * count,
@@ -123,8 +130,7 @@ class RowIndexer:
             batch["image_id"].cast(pa.string()),
             batch["file_name"],
             paths,
-            [size for size, _ in contents],
-            [content for _, content in contents],
+            *pictures[:2],
             of_annotations(batch, self._indexing.class_names),
             list(map(self._keys.get, zip(sources, paths, strict=True))),
             of_cells(batch, self._indexing.name_columns),
@@ -132,14 +138,24 @@ class RowIndexer:
             own_ids,
             covered,
             shrunk,
-            [size if row in originals else None for row, (size, _) in enumerate(stored)],
-            [content if row in originals else None for row, (_, content) in enumerate(stored)],
+            *pictures[2:],
             borrowed,
         ]
         self._batches.append(pa.record_batch(columns, schema=SCHEMA))
 
     def table(self) -> pa.Table:
         return pa.Table.from_batches(self._batches, SCHEMA)
+
+
+def _picture_columns(batch: pa.RecordBatch, extras: Mapping[int, RowExtra]) -> list[Any]:
+    files = views(batch["image"].field("bytes"))
+    sizes, hashes = list(map(len, files)), list(map(xxhash.xxh3_128_digest, files))
+    columns: list[Any] = [sizes, hashes, [None] * len(files), [None] * len(files)]
+    for row, extra in extras.items():
+        if original := original_of(extra, files[row]):
+            columns[2][row], columns[3][row] = sizes[row], hashes[row]
+            sizes[row], hashes[row] = original
+    return columns
 
 
 def original_of(extra: RowExtra, stored: bytes | memoryview) -> tuple[int, bytes] | None:

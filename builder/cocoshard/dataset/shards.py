@@ -169,6 +169,14 @@ class ShardReader:
             data = pa.py_buffer(self._store.read(self._path, *messages[number][:2]))
             return pa.table(_selected(pa.ipc.read_record_batch(data, schema), columns))
 
+    def blank_group(self, number: int) -> pa.Table:
+        """A row group of Parquet, in which each picture is empty."""
+        names = self._parquet.schema_arrow.names
+        table = self.group(number, [*(name for name in names if name != "image"), "image.path"])
+        paths = table["image"].combine_chunks().field("path")
+        blank = pa.StructArray.from_arrays([pa.repeat(b"", len(table)), paths], fields=list(IMAGE))
+        return table.drop_columns("image").add_column(names.index("image"), "image", blank)
+
     @cached_property
     def _parquet(self) -> pq.ParquetFile:
         """The file, opened by ranges: a store's own files read ahead, and so fetch every image."""
@@ -297,8 +305,8 @@ def _selected(batch: pa.RecordBatch, columns: Sequence[str] | None) -> pa.Record
 class _ParquetWriter:
     """Gathers batches into row groups, and chooses the encodings by the first of them."""
 
-    def __init__(self, sink: pa.NativeFile, schema: pa.Schema) -> None:
-        self._sink, self._schema = sink, schema
+    def __init__(self, sink: pa.NativeFile, schema: pa.Schema, ends: Collection[int]) -> None:
+        self._sink, self._schema, self._ends, self._rows = sink, schema, ends, 0
         self._writer: pq.ParquetWriter | None = None
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
@@ -325,7 +333,8 @@ class _ParquetWriter:
     def write_batch(self, batch: pa.RecordBatch) -> None:
         self._pending.append(batch)
         self._pending_bytes += batch.nbytes
-        if self._pending_bytes >= ROW_GROUP_BYTES:
+        self._rows += len(batch)
+        if self._rows in self._ends if self._ends else self._pending_bytes >= ROW_GROUP_BYTES:
             self._flush()
 
     def _flush(self) -> None:
@@ -360,13 +369,20 @@ def _in_pages(table: pa.Table) -> pa.Table:
 
 @contextmanager
 def batch_writer(
-    form: Format, path: str, schema: pa.Schema
+    form: Format, path: str, schema: pa.Schema, group_ends: Collection[int] = ()
 ) -> Iterator[_ParquetWriter | pa.RecordBatchStreamWriter]:
-    """Open a local file for batches, and finish it when the block ends."""
+    """Open a local file for batches, and finish it when the block ends.
+
+    Parquet's row groups end after the numbers of rows in `group_ends`, or else by their size.
+    """
     with pa.OSFile(os.fsencode(path), "wb") as sink:
         # `load_from_disk` reads only IPC streams, and maps them only if they are not compressed.
-        new_writer = _ParquetWriter if form == "parquet" else pa.ipc.new_stream
-        writer = new_writer(sink, schema)
+        is_stream = form == "arrow"
+        writer = (
+            pa.ipc.new_stream(sink, schema)
+            if is_stream
+            else _ParquetWriter(sink, schema, group_ends)
+        )
         try:
             yield writer
         except BaseException:

@@ -14,7 +14,9 @@ from cocoshard.base.values import Record
 from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.manifest import File, Format, Shard, checksum
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.row_index import PICTURE_COLUMNS
 from cocoshard.dataset.shards import ShardReader
+from cocoshard.dataset.splicing import OldPictures
 from cocoshard.dataset.upgrading import with_claims_apart
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.claims import CLAIMS
@@ -25,15 +27,15 @@ from cocoshard.storage.store import Store
 class StoredRows:
     store: Store
     form: Format
-    files: tuple[File, ...]
-    # For each file, that of its rows' claims, if it has one.
-    claims: tuple[File | None, ...]
-    # For each row, its file's place in `files` and its own place in that file.
+    shards: tuple[Shard, ...]
+    # For each row, its shard's place in `shards` and its own place in that shard.
     file_numbers: Indices
     places: Indices
     # Each source's features and the label map, for the claims that format 2 kept in the rows.
     features: Mapping[str, Record]
     class_names: Sequence[str]
+    # Whether whole rows are read with empty pictures, since the real ones are to be spliced in.
+    has_blank_pictures: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset, only: Shard | None = None) -> "StoredRows":
@@ -43,45 +45,64 @@ class StoredRows:
         counts = indices(shard.rows for shard in shards)
         numbers = np.repeat(np.arange(len(shards)), counts)
         places = np.arange(len(numbers)) - (np.cumsum(counts) - counts)[numbers]
-        files, claims = tuple(s.files[form] for s in shards), tuple(s.claims for s in shards)
         features = {source.name: source.features for source in dataset.manifest.sources}
         names = dataset.manifest.class_names
-        return cls(dataset.store, form, files, claims, numbers, places, features, names)
+        return cls(dataset.store, form, tuple(shards), numbers, places, features, names)
 
     def __len__(self) -> int:
         return len(self.places)
 
+    @property
+    def files(self) -> list[File]:
+        return [shard.files[self.form] for shard in self.shards]
+
+    @property
+    def claims(self) -> list[File]:
+        return [shard.claims for shard in self.shards if shard.claims]
+
     def take(self, rows: Indices) -> "StoredRows":
         used, numbers = np.unique(self.file_numbers[rows], return_inverse=True)
-        files = tuple(self.files[number] for number in used.tolist())
-        claims = tuple(self.claims[number] for number in used.tolist())
-        return replace(
-            self, files=files, claims=claims, file_numbers=numbers, places=self.places[rows]
-        )
+        shards = tuple(self.shards[number] for number in used.tolist())
+        return replace(self, shards=shards, file_numbers=numbers, places=self.places[rows])
+
+    def apart(self, index: pa.Table) -> tuple["StoredRows", OldPictures] | None:
+        """These rows with blank pictures, and the real ones, if they are all of one Parquet shard.
+
+        `index` has their lines of the row index.
+        """
+        shard, *others = self.shards
+        is_whole = not others and np.array_equal(self.places, np.arange(shard.rows))
+        if not (is_whole and self.form == "parquet" and shard.pictures):
+            return None
+        pictures = OldPictures(self.store, shard, index.select(PICTURE_COLUMNS))
+        return replace(self, has_blank_pictures=True), pictures
 
     def identity(self) -> object:
         """A value that differs whenever the rows do."""
         return [
-            [f.checksum for f in (*self.files, *self.claims) if f],
+            [f.checksum for f in (*self.files, *self.claims)],
             self.file_numbers.tolist(),
             self.places.tolist(),
         ]
 
     def require_whole(self) -> None:
         """Refuse damaged files, since a copy would get a checksum that vouches for the damage."""
-        for file in self.files:
+        for file in () if self.has_blank_pictures else self.files:  # Splicing checks its file.
             require_whole(self.store, file)
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """The rows in order, a row group at a time."""
-        readers = [ShardReader(self.store, f.path, self.form, f.size) for f in self.files]
+        files = self.files
         for run in _runs(self.file_numbers):
-            reader, places = readers[self.file_numbers[run[0]]], self.places[run]
+            file, places = files[self.file_numbers[run[0]]], self.places[run]
+            reader = ShardReader(self.store, file.path, self.form, file.size)
             starts = np.cumsum([0, *reader.group_sizes])
             groups = np.searchsorted(starts, places, side="right") - 1
             for part in _runs(groups):
                 number = int(groups[part[0]])
-                table, rows = reader.group(number, columns), places[part] - starts[number]
+                is_blank = self.has_blank_pictures and columns is None
+                table = reader.blank_group(number) if is_blank else reader.group(number, columns)
+                rows = places[part] - starts[number]
                 is_whole = np.array_equal(rows, np.arange(len(table)))
                 yield from (table if is_whole else table.take(rows)).to_batches()
 
@@ -90,7 +111,7 @@ class StoredRows:
     ) -> Iterator[pa.RecordBatch]:
         """The rows in order, or some `batches` of them, each with its claims in one more column."""
         histories: dict[str, str] = {}
-        for file in filter(None, self.claims):
+        for file in self.claims:
             with suppress(
                 DatasetError, MissingFileError
             ):  # Without its history, a row stands for itself.

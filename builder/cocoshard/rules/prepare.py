@@ -19,6 +19,7 @@ from cocoshard.dataset.features import features_of
 from cocoshard.dataset.manifest import Origin, converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import FileKeys, Indexing
+from cocoshard.dataset.splicing import OldPictures
 from cocoshard.rows.labels import extend_labels
 from cocoshard.rules.classes import renamed_classes
 from cocoshard.rules.editing import Curator, Editor
@@ -52,6 +53,14 @@ class SplitRows:
         if self.positions is None:
             return self
         return SplitRows(self.source_rows.take(self.positions), self.editor, self.split)
+
+    def apart(self) -> "tuple[SplitRows, OldPictures] | None":
+        """`Rows.apart`, unless the curation changes pictures."""
+        steps = (curator.curation for curator in self.editor.curators)
+        if any(step.max_side or step.scrub for step in steps):
+            return None
+        found = self.taken().source_rows.apart()
+        return found and (SplitRows(found[0], self.editor, self.split), found[1])
 
     def portable(self, same_machine: bool) -> "SplitRows":
         """The same rows, ready to be sent to another process."""
@@ -94,7 +103,7 @@ class SplitRows:
         """About how much JSON it takes to make them, which threads cannot share."""
         sizes = self.source_rows.images.annotation_bytes
         own = sizes if self.positions is None else sizes[self.positions]
-        return int(own.sum()) + _JSON_A_ROW * len(self)
+        return (0 if self.source_rows.is_stored else int(own.sum())) + _JSON_A_ROW * len(self)
 
 
 @dataclass(frozen=True, eq=False)

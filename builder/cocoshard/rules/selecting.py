@@ -234,7 +234,7 @@ class _Trial:
             self._curation.min_box and source.has_relative_boxes
         )
         with_images = any(c.curation.max_side for c in earlier) or bool(
-            needs_sizes and not rows.knows_sizes
+            needs_sizes and not rows.is_stored
         )
         with progress("Curating", len(rows)) as advance:
             for positions, batch in rows.read(ignore_problem, with_images):

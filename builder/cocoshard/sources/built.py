@@ -22,6 +22,7 @@ from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.manifest import Manifest, Origin, converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView, covered_rows, source_views
+from cocoshard.dataset.splicing import OldPictures
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.rows.arrays import IMAGE, indices, recast_batch
 from cocoshard.rows.claims import CLAIMS
@@ -122,7 +123,7 @@ class _BuiltRows(Rows):
     is_one_of_several: bool
     keeps_claims: bool = False
 
-    knows_sizes = True
+    is_stored = True
 
     @cached_property
     def images(self) -> Images:
@@ -185,6 +186,10 @@ class _BuiltRows(Rows):
             order = np.argsort(places[window])
             table = pa.Table.from_batches(read(stored.take(window[order])))
             yield from table.take(np.argsort(order)).to_batches()
+
+    def apart(self) -> "tuple[_BuiltRows, OldPictures] | None":
+        found = self.stored.apart(self.index)
+        return found and (replace(self, stored=found[0]), found[1])
 
     def key(self) -> str:
         return digest([self.stored.identity(), self.is_one_of_several, self.keeps_claims])

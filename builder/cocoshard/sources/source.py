@@ -26,6 +26,7 @@ from cocoshard.base.text import as_unicode, counted, flag, listed
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import AddedSource, Input, Manifest, NextIds, Origin
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.splicing import OldPictures
 from cocoshard.rows.arrays import to_values
 from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.sources.files.tree import Entry, are_local
@@ -82,8 +83,8 @@ class Images:
 class Rows(ABC):
     """Some or all of a source's rows, with all that it takes to read them."""
 
-    # Whether `width` and `height` are right in rows that are read without their images.
-    knows_sizes: ClassVar[bool] = False
+    # Whether they are a dataset's. Those are quick to read, and have their sizes without images.
+    is_stored: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -127,6 +128,10 @@ class Rows(ABC):
         """Each row's value in one of `images.cells` or of the origin's `image_keys`."""
         cells = self.images.cells
         return to_values(cells[column]) if column in cells else [None] * len(self)
+
+    def apart(self) -> "tuple[Self, OldPictures] | None":
+        """The same rows with blank pictures, and the real ones, if those can be copied unread."""
+        return None
 
     def is_local(self) -> bool:
         """Whether a helper process may read them. A remote client is never pickled for one."""

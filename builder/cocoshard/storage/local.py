@@ -8,7 +8,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
+
+import pyarrow as pa
 
 from cocoshard.base.errors import StorageError
 from cocoshard.storage.faults import explained
@@ -18,6 +20,8 @@ from cocoshard.storage.store import Stat, Store
 PARTIAL = ".cocoshard-partial-"
 # In a stamp, what follows may differ between two machines that see one file.
 INODE = "#inode"
+# This much stays in the processor's cache while it is hashed and written.
+_CACHED_BYTES = 1 << 18
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
@@ -126,6 +130,16 @@ class LocalStore(Store):
         with explained("read", self.locate(path)), open(self.locate(path), "rb") as file:
             file.seek(start)
             return file.read(-1 if end is None else end - start)
+
+    def blocks(self, path: str, start: int, end: int) -> Iterator[bytes]:
+        with self.open(path) as file, explained("read", self.locate(path)):
+            file.seek(start)
+            for at in range(start, end, _CACHED_BYTES):
+                yield file.read(min(_CACHED_BYTES, end - at))
+
+    def open_ranges(self, path: str, size: int, read_ahead: int = 0) -> IO[bytes]:
+        with explained("read", self.locate(path)):  # Arrow reads such a file without the GIL.
+            return cast(IO[bytes], pa.OSFile(os.fsencode(self.locate(path))))
 
     def read_unchanged(self, path: str, size: int, stamp: str) -> bytes | None:
         # Bare descriptors, because this runs once for every image.

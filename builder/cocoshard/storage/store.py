@@ -17,6 +17,7 @@ from cocoshard.storage.faults import explained
 UNSTAMPED = "unstamped-"
 # How much of a large file is read at a time.
 BLOCK_BYTES = 8 << 20
+_REQUEST_BYTES = 16 << 20
 
 
 class Stat(NamedTuple):
@@ -84,6 +85,11 @@ class Store(ABC):
 
         deque(self.walk(folder, note), maxlen=0)
         return found
+
+    def blocks(self, path: str, start: int, end: int) -> Iterator[bytes]:
+        """A range of a file, in the pieces that this store gives most quickly."""
+        for at in range(start, end, _REQUEST_BYTES):
+            yield self.read(path, at, min(at + _REQUEST_BYTES, end))
 
     def open_ranges(self, path: str, size: int, read_ahead: int = 0) -> IO[bytes]:
         """Open a file of known size, fetching only the ranges that are read."""

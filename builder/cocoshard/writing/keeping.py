@@ -202,15 +202,19 @@ class _Keeper:
         index, store = dataset.index_of(shard), dataset.store
         holder = dataset.holder(shard)
         cut = np.full(len(index), -1)
+        # What the next commit has too is safe, and its length before it shows where it starts.
+        is_carried = any(own.pictures == shard.pictures != "" for own in self._manifest.shards)
 
         def without_pictures() -> Iterator[bytes]:
             starts, at = holder.offsets()[1].tolist(), 0
             with explained("read", store.locate(file.path)), store.open(file.path) as stream:
                 for row, (content, size) in enumerate(holder.entries.tolist()):
                     if at <= starts[row] <= file.size - size:
-                        yield stream.read(starts[row] - at)
-                        data, at = stream.read(size), starts[row] + size
-                        if is_picture(data, content):
+                        yield (before := stream.read(starts[row] - at))
+                        at = starts[row] + size
+                        if is_carried and before.endswith(size.to_bytes(4, "little")):
+                            cut[row] = stream.seek(at) - size
+                        elif is_picture(data := stream.read(size), content):
                             cut[row] = starts[row]
                         else:
                             yield data

@@ -14,6 +14,7 @@ from cocoshard.base.problems import Report
 from cocoshard.base.progress import Advance
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record
+from cocoshard.dataset.splicing import OldPictures
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.rows.arrays import indices, recast_batch, rows_of, to_values
 from cocoshard.rows.claims import (
@@ -130,6 +131,14 @@ class Merge:
     replaced: frozenset[str]
     # One for each place.
     image_ids: Integers | Texts
+
+    def apart(self) -> "tuple[Merge, OldPictures] | None":
+        """`StoredRows.apart` for the old rows, if nothing but tables comes or goes."""
+        tables = {name for name, own in self.traits.items() if not own.has_pictures}
+        if not (self.old and tables.issuperset([*self.slots, *self.replaced])):
+            return None
+        found = self.old.apart(self.old_index)
+        return found and (replace(self, old=found[0]), found[1])
 
     def batches(
         self,

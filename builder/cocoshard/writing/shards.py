@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,11 +17,14 @@ from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.values import Record, digest, dumps, loads
 from cocoshard.dataset import paths
 from cocoshard.dataset.features import schema_of
+from cocoshard.dataset.integrity import require_whole
 from cocoshard.dataset.manifest import File, Format, Shard, checksum
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.pictures import entries_of
 from cocoshard.dataset.row_hashes import ValueDigest
 from cocoshard.dataset.row_index import FileKeys, Indexing, RowIndexer, encode_index, file_keys_in
 from cocoshard.dataset.shards import batch_writer, measure
+from cocoshard.dataset.splicing import OldPictures
 from cocoshard.dataset.stored_rows import StoredRows, encode_claims
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.rows.arrays import counted_objects
@@ -94,6 +98,18 @@ class ShardPlan:
         arriving = {name: rows.portable(same_machine) for name, rows in self.arriving.items()}
         return replace(self, arriving=arriving)
 
+    def apart(self) -> "tuple[ShardPlan, OldPictures | None]":
+        """If its pictures are exactly an old shard's: the plan with blank ones, and the real ones.
+
+        An Arrow file and the contact sheet need the pictures among the rows.
+        """
+        if self.formats == ("parquet",) and not self.sheet_tables:
+            if self.merge and (merge := self.merge.apart()):
+                return replace(self, merge=merge[0]), merge[1]
+            if None in self.arriving and (rows := self.arriving[None].apart()):
+                return replace(self, arriving={None: rows[0]}), rows[1]
+        return self, None
+
     def read(
         self, report: Report, overlaps: Overlaps, advance: Advance
     ) -> tuple[Iterator[pa.RecordBatch], FileKeys]:
@@ -148,12 +164,22 @@ Encoder = Callable[[ShardPlan, str, Advance], ShardResult]
 
 def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     """Write the shard into a local folder, as one file for each format, named after the format."""
+    plan, old = plan.apart()
+    try:
+        return _encode(plan, old, folder, advance)
+    except Exception as error:
+        if old and not isinstance(error, CancelledError):  # Its labels were read before its check.
+            require_whole(old.store, old.shard.files["parquet"])
+        raise
+
+
+def _encode(plan: ShardPlan, old: OldPictures | None, folder: str, advance: Advance) -> ShardResult:
     schema = schema_of(plan.features)
     problems = Problems()
     values, counts = ValueDigest(digest(plan.features)), Counts()
     overlaps, histories = Overlaps(), dict[str, str]()
     batches, file_keys = plan.read(problems.append, overlaps, advance)
-    indexer = RowIndexer(plan.split, plan.label, plan.indexing, file_keys)
+    indexer = RowIndexer(plan.split, plan.label, plan.indexing, file_keys, old and old.index)
     sheet_rows = None
     if plan.sheet_tables:  # Only this shard needs Pillow's drawing.
         from cocoshard.drawing import ContactSheetRows
@@ -161,8 +187,9 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
         sheet_rows = ContactSheetRows(len(plan))
     with explained("write a shard in", os.path.dirname(folder)):
         with ExitStack() as stack:
+            ends = old.group_ends() if old else ()
             writers = [
-                stack.enter_context(batch_writer(form, os.path.join(folder, form), schema))
+                stack.enter_context(batch_writer(form, os.path.join(folder, form), schema, ends))
                 for form in plan.formats
             ]
             for batch in batches:
@@ -176,13 +203,14 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
                 for writer in writers:
                     writer.write_batch(batch)
                 del batch  # Or it would be in memory beside the next.
-        content = values.hexdigest()
+        pictures = old.shard.pictures if old else values.of_pictures()
+        content = values.hexdigest(pictures)
+        counts.arrow_bytes += int(entries_of(old.index)["size"].sum()) if old else 0
         files = dict(plan.old_files) if content == plan.old_digest else {}
         for form in plan.formats:
             if counts.rows and form not in files:
                 path = paths.shard_path(form, plan.split, plan.label, plan.generation, content)
-                with open(os.path.join(folder, form), "rb") as file:
-                    files[form] = File(path, *measure(file))
+                files[form] = File(path, *_finished(os.path.join(folder, form), old))
         claims = _write_claims(plan, histories, folder)
     totals = (counts.rows, counts.arrow_bytes, counts.objects, dict(sorted(counts.classes.items())))
     shard = Shard(
@@ -195,6 +223,7 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
         files,
         plan.source_keys,
         claims,
+        pictures,
     )
     sheet = (
         sheet_rows.draw(plan.indexing.class_names, plan.sheet_tables or {}) if sheet_rows else None
@@ -202,6 +231,14 @@ def encode_shard(plan: ShardPlan, folder: str, advance: Advance) -> ShardResult:
     return ShardResult(
         shard, problems, encode_index(indexer.table()), sheet, tuple(overlaps.values())
     )
+
+
+def _finished(path: str, pictures: OldPictures | None) -> tuple[int, str]:
+    """The size and checksum of a written file, once any old pictures are in it."""
+    if pictures:
+        return pictures.splice_into(path)
+    with open(path, "rb") as file:
+        return measure(file)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
