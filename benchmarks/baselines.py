@@ -1,8 +1,9 @@
-"""What people write today to turn a make_source.py folder into Parquet, and the copy floor.
+"""What people write today to turn a make_source.py folder into Parquet, and the least it can take.
 
 baselines.py generator SRC OUT [NUM_PROC]   a textbook GeneratorBasedBuilder, typed columns
 baselines.py script SRC OUT                 a one-off pyarrow script, with JSON strings
-baselines.py copy SRC OUT                   read every source byte, write it once: the floor
+baselines.py copy SRC OUT                   read every source byte, and write it once
+baselines.py floor SRC OUT                  only hash the pictures and write them as Parquet
 baselines.py fetch s3://SRC                 get each image of a bucket in turn, and keep none
 """
 
@@ -115,6 +116,30 @@ def copy(src: Path, out: Path) -> None:
                         sink.write(block)
 
 
+def floor(src: Path, out: Path) -> None:
+    """No annotation is read, so no build in Python can be quicker."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    sys.modules["pandas"] = None  # Or pyarrow would import it, to look for its types.
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from xxhash import xxh3_128_digest
+
+    paths, schema = sorted(src.glob("world_images/*")), pa.schema({"image": pa.binary()})
+    bare = {"compression": None, "use_dictionary": False, "write_statistics": False}
+
+    def shard(first: int) -> None:
+        with pq.ParquetWriter(out / f"{first}.parquet", schema, **bare) as writer:
+            for start in range(first, min(first + 480, len(paths)), 120):
+                pictures = list(map(Path.read_bytes, paths[start : start + 120]))
+                list(map(xxh3_128_digest, pictures))
+                writer.write_table(pa.table([pictures], schema=schema))
+
+    out.mkdir(parents=True)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(shard, range(0, len(paths), 480)))
+
+
 def shrink(src: Path, out: Path) -> None:
     from PIL import Image
 
@@ -134,7 +159,7 @@ def fetch(url: str) -> None:
 
 
 if __name__ == "__main__":
-    ways = {"generator": generator, "script": script, "copy": copy, "shrink": shrink}
+    ways = {way.__name__: way for way in (generator, script, copy, floor, shrink)}
     if sys.argv[1:2] == ["fetch"]:
         sys.exit(fetch(sys.argv[2]))
     if len(sys.argv) < 4 or sys.argv[1] not in ways:

@@ -4,6 +4,7 @@ import argparse
 import compileall
 import math
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -52,10 +53,18 @@ SOURCES = {
     "another week": (1183, "--tiny --week 3"),
     "a week with a new class": (1183, "--tiny --week 2 --classes 81"),
     "12-megapixel photographs": (60, "--large"),
+    "1,000 more": (1000, "--tiny --week 1"),
+    "another 1,000": (1000, "--tiny --week 3"),
+    "10,000 more": (10_000, "--tiny --week 1"),
+    "another 10,000": (10_000, "--tiny --week 3"),
     "400 images of 25 MB": (400, "--megabytes 25"),
     "one image of 1,070 MB": (1, "--megabytes 1070"),
 }
-MANY = {"100,000 images": (100_000, ""), "a million images": (1_000_000, "")}
+MANY = {
+    "100,000 images": (100_000, "--wrong-sizes"),
+    "a million images": (1_000_000, "--wrong-sizes"),
+    "Objects365's size": (1_700_000, "--objects 15 --corners 27"),
+}
 LANES = (
     "photographs",
     "annotations",
@@ -64,6 +73,8 @@ LANES = (
     "shrinking",
     "yolo",
     "many",
+    "weeks",
+    "huge",
     "large",
     "s3",
 )
@@ -106,7 +117,7 @@ class Bench:
 
     def source(self, name: str) -> Path:
         images, arguments = (SOURCES | MANY)[name]
-        folder = self.work / name.replace(" ", "-").replace(",", "")
+        folder = self.work / re.sub("[,']", "", name.replace(" ", "-"))
         if self.scale != 1:
             folder = folder.with_name(f"{folder.name}-x{self.scale:g}")
             images = math.ceil(images * self.scale)
@@ -198,6 +209,8 @@ class Bench:
         for _ in range(self.repeats):
             self.build("`build`", BUILD, source)
             self.other_ways(source)
+            if self.has_rivals:
+                self.build("the floor", (*BASELINE, "floor"), source, sides=[RIVAL])
         self.report("Photographs")
 
     def annotations(self) -> None:
@@ -325,10 +338,31 @@ class Bench:
     def many(self) -> None:
         wrong = (*BUILD, "--annotations", "wrong-sizes.txt", "--source-format", "coco")
         for _ in range(self.repeats):
-            for name in MANY:
+            for name in ("100,000 images", "a million images"):
                 self.build(name, BUILD, self.source(name))
                 self.build(f"{name}, each with a problem", wrong, self.source(name))
         self.report("Many images: `build`")
+
+    def weeks(self) -> None:
+        add, curate = (*COCOSHARD, "add", "--quiet", OUT), (*COCOSHARD, "curate", "--quiet", OUT)
+        export = (*COCOSHARD, "export", "--quiet", "--layout", "yolo", "--no-images", OUT, "yolo")
+        ratios = (*BUILD, "--quiet", "--split-ratios", "train=80,val=10,test=10")
+        # The release takes several gigabytes here, and has no `curate`.
+        ours = {"sides": [OURS]}
+        for name, count in (("100,000 images", "1,000"), ("a million images", "10,000")):
+            source, week, another = map(self.source, (name, f"{count} more", f"another {count}"))
+            for _ in range(self.repeats):
+                self.build("`build --split-ratios`", ratios, source, **ours)
+                self.time("the first `add`", (*add, source), [source], OUT, keep=True, **ours)
+                self.time("1% more, with the first search", (*add, week), [OUT, week], **ours)
+                self.time("1% more", (*add, another), [another], **ours)
+                self.time("a rename", (*curate, "--rename", "class 0=other"), [OUT], **ours)
+                self.time("`export --layout yolo --no-images`", export, [OUT], Path("yolo"), **ours)
+            self.report(name.capitalize())
+
+    def huge(self) -> None:
+        self.build("`build`", BUILD, self.source("Objects365's size"), sides=[OURS])
+        self.report("Objects365's size")
 
     def large(self) -> None:
         names = (
@@ -369,7 +403,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lanes", nargs="*", default=LANES, help=f"any of {', '.join(LANES)}")
     parser.add_argument("--repeats", type=int, default=3, help="rounds; default: %(default)s")
-    parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 45 GB for all")
+    parser.add_argument("--work", type=Path, default=Path(".bench"), help="needs 80 GB for all")
     parser.add_argument("--revision", default=RELEASE, help="default: %(default)s, release 1.1")
     parser.add_argument("--no-release", action="store_true", help="do not time the release")
     parser.add_argument("--no-rivals", action="store_true", help="time only cocoshard")

@@ -210,7 +210,7 @@ class ByHash(Placing):
         if all(source.is_table for source in self._sources.values()):
             raise NothingLeftError("No image is left of any source, so nothing was written.")
         self._matcher = Matcher(self._places, output, self._hashes)
-        self._matcher.match(self._arrivals, self._report)
+        self._matcher.match(self._arrivals, self._report, is_alone=len(changed) == 1)
         self._exports = list(self._arrivals)
         for name in joining:
             self._arrivals += self._joined(name)

@@ -47,10 +47,15 @@ class Matcher:
         self.groups = output.old.groups() if output.old else {}
         self._sizes = Counter(places.splits)
 
-    def match(self, arrivals: Sequence[Arrival], report: Callable[[str], Report]) -> None:
-        """`report` gives the `Report` for a source's problems, by its name."""
+    def match(
+        self, arrivals: Sequence[Arrival], report: Callable[[str], Report], is_alone: bool
+    ) -> None:
+        """`report` gives the `Report` for a source's problems, by its name.
+
+        In a source that `is_alone` in its run, only ratios care which new files are equal.
+        """
         rows = [*(a.prepared.source.rows for a in arrivals), *(a.dropped for a in arrivals)]
-        hashes = self._hashes.of(rows)
+        hashes = self._hashes.of(rows, with_copies=bool(self._splitting.ratios) or not is_alone)
         for arrival, own in zip(arrivals, hashes, strict=False):
             self._place(arrival, own, report(arrival.name))
         for arrival, dropped in zip(arrivals, hashes[len(arrivals) :], strict=True):
