@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,8 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.errors import (
-    DatasetError,
-    MissingFileError,
     NoRowsError,
     NothingLeftError,
     SourceError,
@@ -23,7 +21,7 @@ from cocoshard.base.errors import (
 )
 from cocoshard.base.joins import is_in
 from cocoshard.base.options import SourceOptions, SplitOptions
-from cocoshard.base.packed import Indices, Mask, Texts, spilled_column
+from cocoshard.base.packed import Indices, Texts
 from cocoshard.base.problems import (
     Code,
     Problem,
@@ -37,7 +35,6 @@ from cocoshard.base.problems import (
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.base.values import Record, digest, dumps, without
 from cocoshard.dataset.features import features_of, schema_of
-from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.manifest import (
     AddedSource,
     File,
@@ -48,12 +45,12 @@ from cocoshard.dataset.manifest import (
     encode_manifest,
 )
 from cocoshard.dataset.opening import Dataset
-from cocoshard.dataset.row_index import HASH, SCHEMA, Indexing, claimed_beyond
+from cocoshard.dataset.row_index import HASH, SCHEMA, Indexing
 from cocoshard.dataset.sources import covered_in, in_folder, merged_origin, own_tables, traits_of
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.dataset.upgrading import has_inline_claims
 from cocoshard.rows.arrays import InexactError, indices
-from cocoshard.rows.columns import ROW_COLUMNS, SOURCE_NAME
+from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rows.labels import (
     declared_categories,
     extend_labels,
@@ -66,16 +63,19 @@ from cocoshard.rules.editing import Curator
 from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import Rules
 from cocoshard.rules.prepare import divide, renamed_before
-from cocoshard.rules.selecting import Ruling, curate_source, shrinking_notes, without_rows
+from cocoshard.rules.selecting import shrinking_notes
 from cocoshard.rules.splits import has_column
 from cocoshard.sources.coco.layout import NotCocoError
 from cocoshard.sources.files.cache import is_known_as_same, remember_as_same
 from cocoshard.sources.labels_only import names_known_images
 from cocoshard.sources.lone_table import ListedTable
-from cocoshard.sources.origin import UNNAMED, is_usable_name, require_usable_name
+from cocoshard.sources.origin import require_usable_name
 from cocoshard.sources.pictureless import Pictureless
 from cocoshard.sources.source import ListedSource, Rows, Source, no_rows_error
+from cocoshard.writing.before import Before
+from cocoshard.writing.gate import Admitted, Gate
 from cocoshard.writing.guards import require_apart, require_source_stays
+from cocoshard.writing.ids import IdCounter
 from cocoshard.writing.joining import (
     NextImages,
     filled_columns,
@@ -83,7 +83,7 @@ from cocoshard.writing.joining import (
     with_unlisted,
 )
 from cocoshard.writing.matching import Matcher
-from cocoshard.writing.merge_plan import IdCounter, MergePlanner
+from cocoshard.writing.merge_plan import MergePlanner
 from cocoshard.writing.merging import Schemas
 from cocoshard.writing.notes import (
     dead_class_notes,
@@ -114,56 +114,6 @@ class Put(NamedTuple):
         return digest([files, others]) if any(others) else files
 
 
-@dataclass(frozen=True)
-class _Before:
-    """What the dataset holds before the change, as if each of its sources had been added."""
-
-    sources: dict[str, AddedSource]
-    shards: tuple[Shard, ...]
-    index: pa.Table
-    tables: dict[str, Record]
-    problems: list[StoredProblem]
-    # The name that its source is given, if `build` made it.
-    built_source: str | None = None
-
-    @property
-    def lone_tables(self) -> set[str]:
-        """The sources that are a table by itself."""
-        return {name for name, source in self.sources.items() if source.is_table}
-
-    @classmethod
-    def of(cls, dataset: Dataset | None) -> "_Before":
-        if dataset is None:
-            return cls({}, (), SCHEMA.empty_table(), {}, [])
-        manifest, index = dataset.manifest, dataset.row_index
-        if subclass := manifest.origin.subclass:
-            raise subclass.refusal(
-                dataset.store.url, "which new rows would not go through. Add to another dataset."
-            )
-        require_all_rows(dataset)
-        problems = []
-        with suppress(DatasetError, MissingFileError):  # No row depends on them.
-            problems = dataset.problems()
-        if manifest.sources:
-            sources = {source.name: source for source in manifest.sources}
-            # A curation in place gives the shards other keys than these have.
-            keys = {key for shard in manifest.shards for key in shard.source_keys.values()}
-            covered = Problems.parse(dataset.covered_problems().splitlines()).stored()
-            problems += ((problem, key if key in keys else None) for problem, key in covered)
-            return cls(sources, manifest.shards, index, dataset.tables(), problems)
-        name = manifest.origin.name if is_usable_name(manifest.origin.name) else UNNAMED
-        source = AddedSource(name, "", features_of(dataset.schema(), ()), manifest.origin)
-        owners = spilled_column(pa.repeat(name, len(index)))
-        return cls(
-            {name: source},
-            tuple(msgspec.structs.replace(s, source_keys={name: s.key}) for s in manifest.shards),
-            index.set_column(SCHEMA.get_field_index(SOURCE_NAME), SOURCE_NAME, owners),
-            in_folder(dataset.tables(), name),
-            [(replace(problem, source=name), key) for problem, key in problems],
-            name,
-        )
-
-
 class ByHash(Placing):
     def __init__(
         self, output: Output, given: Mapping[str, Put], dropped: Sequence[str] = ()
@@ -172,7 +122,7 @@ class ByHash(Placing):
         self._output, self._given, self._dropped = output, dict(given), dropped
         for put in given.values():
             require_apart(put.listed, output.home, [])
-        self._before = before = _Before.of(output.old)
+        self._before = before = Before.of(output.old)
         previous = output.transaction.previous
         # These four become the next commit's.
         self._sources = without(before.sources, dropped)
@@ -252,7 +202,7 @@ class ByHash(Placing):
         if is_table:  # No other curation or rule is about cells.
             steps = [rule.curation for rule in self._output.rules.items if rule.curation.scrub]
             curators = tuple(Curator(step, whole.class_names, {}) for step in steps)
-            arrivals = [self._arrive(name, whole, whole, curators, 0, False)]
+            arrivals = [self._arrive(name, whole, Admitted(whole, curators, 0, False))]
         else:
             arrivals = list(self._curated({name: whole}))
         for arrival in arrivals:
@@ -361,96 +311,37 @@ class ByHash(Placing):
         # An option may name a class that only another source has, or that it renamed last time.
         known = [*self._class_names, *renamed_before(s.origin for s in self._sources.values())]
         known += (name for source in sources.values() for name in source.class_names)
+        given = {name: put.listed for name, put in self._given.items()}
+        gate = Gate(self._output, self._before, self._hashes, given, known)
+
+        def admit(name: str, beside: Sequence[pa.Array]) -> Admitted:
+            with self._refusing(name):
+                return gate.admit(name, sources[name], self._class_names, beside)
+
         # A picture that one source of the run lets in is shared, as it will be in the next run.
         brought: dict[str, pa.Array] = {}
         if len(sources) > 1 and any(s.where or s.drop_empty for s in self._output.rules.steps()):
-            for name, whole in sources.items():
+            for name in sources:
                 with suppress(NothingLeftError):
-                    brought[name] = self._pictures(self._ruled(name, whole, known, [])[0])
+                    brought[name] = gate.pictures(admit(name, []).source)
         for name, whole in sources.items():
-            beside = list(without(brought, [name]).values())
             try:
-                source, curators, ruled, is_echo = self._ruled(name, whole, known, beside)
+                admitted = admit(name, list(without(brought, [name]).values()))
             except NothingLeftError:
-                del self._given[name]
+                del self._given[name], given[name]
                 if not self._given:
                     raise
                 self._note(name, ["The options leave none of its images, so it was passed over."])
                 continue
-            self._left_out += source.left_out
-            if len(source.rows):
-                yield self._arrive(name, whole, source, curators, ruled, is_echo)
+            self._left_out += admitted.source.left_out
+            if len(admitted.source.rows):
+                yield self._arrive(name, whole, admitted)
             else:
                 self._note(name, ["The rules leave none of its images, so it was passed over."])
 
-    def _ruled(
-        self, name: str, whole: Source, known: Sequence[str], beside: Sequence[pa.Array]
-    ) -> tuple[Source, tuple[Curator, ...], int, bool]:
-        """What is left of a source, its curators, how many of them are rules, and if it is an echo.
-
-        `beside` has the pictures that the other sources of the run bring.
-        """
-        rules, exports = self._output.rules, self._output.own_exports
-        (files,) = self._hashes.of([whole.rows], with_copies=False)
-        has_pictures = not isinstance(self._given[name].listed, Pictureless)
-        if has_pictures:
-            is_alone = {*self._before.sources, *self._given} - self._before.lone_tables == {name}
-            files = exports.look_at(whole, files, is_alone, self._output.version)
-            self._hashes.remember(whole.rows, files)
-        hashes = exports.originals(files)
-        # YOLO's labels alone take the stored picture's size, which is no sign that they saw it.
-        is_sized = has_pictures or whole.origin.format != "yolo"
-        is_echo = exports.is_echo(name, whole, files if is_sized else hashes)
-        gone = {row for row, split in rules.fates(whole.images, hashes).items() if not split}
-        if (is_failing := rules.still_failing(whole, hashes)).any():
-            is_failing &= ~is_in(hashes, self._before.index["image_hash"], *beside)
-            gone.update(np.flatnonzero(is_failing).tolist())
-        steps = list(rules.steps())
-        for number, step in enumerate(steps if is_echo else ()):
-            # An echo has had the renames. Such a name is that of a class again, as after a swap.
-            renames = tuple(pair for pair in step.rename if pair[0] not in self._class_names)
-            steps[number] = msgspec.structs.replace(step, rename=renames)
-        has_our_sizes = is_echo or not hashes.equals(files)
-        scales = partial(exports.box_scales, whole.images, files) if has_our_sizes else None
-        have_passed = partial(self._have_passed, name, beside)
-        ruling = Ruling(tuple(filter(None, steps)), name, have_passed, scales, has_pictures)
-        source = without_rows(whole, gone)
-        # The rules may have kept out the very images that have its objects.
-        may_be_bare = len(self._given) > 1 or source is not whole
-        with self._refusing(name):
-            source, curators = curate_source(source, known, None, may_be_bare, ruling)
-        return source, curators, len(ruling.steps), is_echo
-
-    def _pictures(self, source: Source) -> pa.Array:
-        (hashes,) = self._hashes.of([source.rows], with_copies=False)
-        return self._output.own_exports.originals(hashes)
-
-    def _have_passed(
-        self, name: str, beside: Sequence[pa.Array], source: Source, tested: set[str]
-    ) -> Mask:
-        """Which rows are of images that the rules have judged by more than this source says."""
-        index = self._before.index
-        judged = index["image_hash"]
-        if tested <= set(source.schema.names):
-            tables = (self._before.sources[table] for table in self._before.lone_tables)
-            silent = {name} | {
-                t.name
-                for t in tables
-                if tested.isdisjoint((t.features | t.former_features).keys() - ROW_COLUMNS)
-            }
-            judged = judged.filter(claimed_beyond(index, silent))
-        return is_in(self._pictures(source), judged, *beside)
-
-    def _arrive(
-        self,
-        name: str,
-        whole: Source,
-        source: Source,
-        curators: tuple[Curator, ...],
-        ruled: int,
-        is_echo: bool,
-    ) -> Arrival:
+    def _arrive(self, name: str, whole: Source, admitted: Admitted) -> Arrival:
         """Make a curated source one of the dataset's. It keeps its rank if it had one."""
+        source, curators, ruled, is_echo = admitted
         put, column = self._given[name], self._output.splitting.column
         if isinstance(put.listed, Pictureless):  # It places no image.
             column = None

@@ -37,7 +37,7 @@ from cocoshard.sources.files.cache import is_known_as_same, remember_as_same
 from cocoshard.sources.source import ListedSource, Rows, Source, no_rows_error
 from cocoshard.writing.cutting import cut_split, row_weights, shard_limit
 from cocoshard.writing.guards import require_apart, require_nothing_added, require_splits_stay
-from cocoshard.writing.merge_plan import ids_after
+from cocoshard.writing.ids import ids_after
 from cocoshard.writing.notes import (
     forgotten_options,
     leak_notes,
