@@ -16,7 +16,7 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 def is_in(values: Column, *sets: Column) -> Mask:
     """Which of the values stand in any of the sets. A null stands in none."""
     found = np.zeros(len(values), np.bool_)
-    for own in filter(len, sets):
+    for own in filter(len, sets if len(values) else ()):
         # Only what is searched gets a hash table, which takes 100 bytes for each value.
         if len(own) > 4 * len(values):
             own = own.filter(pc.is_in(own, values))

@@ -63,7 +63,7 @@ class Spool:
             self._file.writelines(piece.data for piece in self._pieces)
             self._file.flush()
         self._pieces.clear()
-        _unload()
+        unload()
 
     def finish(self) -> npt.NDArray[Any]:
         if not self._file:
@@ -72,10 +72,7 @@ class Spool:
             mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         with _lock:
             _maps.add(mapped)
-        # A step of a large plan ends here, and the next must not start on top of its peak.
-        _unload()
-        pa.default_memory_pool().release_unused()
-        give_back_freed_memory()
+        end_step()
         return np.frombuffer(mapped, self._dtype)
 
 
@@ -133,7 +130,7 @@ def taken(table: pa.Table, rows: Indices) -> pa.Table:
         return spilled_column(pa.concat_arrays(parts).take(order))
 
     found = pa.table(list(map(column, table.columns)), schema=table.schema)
-    _unload()
+    unload()
     return found
 
 
@@ -145,11 +142,19 @@ def gathered(values: npt.NDArray[Any], positions: npt.NDArray[Any]) -> npt.NDArr
     spool = Spool(values.dtype)
     for start in range(0, len(positions), step):
         spool.add(values[positions[start : start + step]])
-    _unload()
+    unload()
     return spool.finish()
 
 
-def _unload() -> None:
+def end_step() -> None:
+    """End a step of a large plan, so that the next does not start on top of its peak."""
+    if _maps:
+        unload()
+        pa.default_memory_pool().release_unused()
+        give_back_freed_memory()
+
+
+def unload() -> None:
     """Give back the pages of all spilled arrays. The system reads them again as they are used."""
     if hasattr(mmap, "MADV_DONTNEED"):
         with _lock:
@@ -168,7 +173,7 @@ def copying_huge() -> Iterator[None]:
 
     def keep_unloading() -> None:
         while not is_done.wait(0.02):
-            _unload()
+            unload()
 
     with _one_huge_copy:
         threading.Thread(target=keep_unloading, daemon=True).start()
@@ -288,7 +293,7 @@ class Texts(Packed[str]):
             return Texts(self.array.take(positions))
         starts = range(0, len(positions), _LOT)
         taken = Texts.joined(self.take(positions[start : start + _LOT]) for start in starts)
-        _unload()
+        unload()
         return taken
 
     def as_unicode(self) -> "Texts":

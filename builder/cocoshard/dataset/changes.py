@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, StorageError
 from cocoshard.base.joins import turns
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, unload
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import class_names_of, flat_features
@@ -190,6 +190,7 @@ def _keys(index: pa.Table, names: Sequence[str], rows: Indices) -> Hashes:
             column = index[name].take(rows[part]).combine_chunks()
             own = column.to_numpy() if name in _CONTENT else of_bytes(column.cast("binary"))
             keys[part] = mixed(keys[part] + own + np.uint64(1))
+        unload()
     return keys
 
 

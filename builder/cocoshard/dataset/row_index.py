@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from cocoshard.base.packed import Indices, Mask, spilled_column
+from cocoshard.base.packed import Indices, Mask, spilled_column, unload
 from cocoshard.base.problems import Code, Problem
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import Origin
@@ -205,6 +205,7 @@ def encode_index(index: pa.Table) -> bytes:
         for start in range(0, len(index), _GROUP_ROWS):
             # Combined, so that the bytes do not depend on how the index was put together.
             writer.write_table(index.slice(start, _GROUP_ROWS).combine_chunks())
+            unload()
     return bytes(sink.getvalue())
 
 

@@ -271,6 +271,8 @@ class ById(Placing):
 def _overruled(rows: Rows, index: pa.Table) -> dict[str, list[str]]:
     """By source, the hashes of its images that a curation removed for what a later source said."""
     found: dict[str, list[str]] = defaultdict(list)
+    if len(index) == len(rows):
+        return found
     claims, ids = rows.images.claims, Texts.of(map(id_text, rows.images.ids))
     assert claims is not None
     gone = np.flatnonzero(~is_in(ids.array, index["image_id"].cast(ids.array.type)))

@@ -6,6 +6,7 @@ from functools import partial
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import Curation, PathLike, StorageOptions
+from cocoshard.base.packed import end_step
 from cocoshard.base.problems import Problems
 from cocoshard.base.values import digest
 from cocoshard.dataset.changes import Changes
@@ -144,6 +145,7 @@ def _put(placing: Placing, output: Output) -> Outcome | None:
     if not placing.place():
         return None
     _check_before_writing(placing, output)
+    end_step()
     output.transaction.lease.take()
     written = None
     while written is None:
@@ -152,11 +154,13 @@ def _put(placing: Placing, output: Output) -> Outcome | None:
         except InexactError as error:  # Only the values show that a column must be text.
             placing.keep_as_text(error)
     contents = placing.contents(written)
+    end_step()
     changes = output.compare(contents)
     _check_before_commit(placing, contents, changes, output)
     if placing.changes_nothing(contents):
         output.transaction.discard()
         return None
+    end_step()
     outcome = output.commit(contents, changes)
     placing.committed(outcome.manifest)
     return outcome

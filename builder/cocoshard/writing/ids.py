@@ -34,7 +34,7 @@ class IdCounter:
         first = next(a for a in arrivals if not isinstance(a.listed, Pictureless))
         source, images, objects = first.prepared.source, indices(()), indices(())
         if len(np.unique(source.images.ids.ranks())) == len(source.rows):
-            self._keeps_images, images = first, _numbers(source.images.ids)
+            self._keeps_images, images = first, np.sort(_numbers(source.images.ids))
         if source.object_ids is not None:
             self._keeps_objects, objects = first, source.object_ids
             self._has_shared_ids = bool((objects[1:] == objects[:-1]).any())
@@ -82,7 +82,7 @@ def ids_after(dataset: Dataset) -> NextIds:
     shards = [shard for shard in dataset.manifest.shards if shard.rows]
     found = [ids for part in map_ahead(object_ids, shards, dataset.store.threads) for ids in part]
     images = _numbers(Texts.of_arrow(dataset.row_index["image_id"].combine_chunks()))
-    return NextIds(_first_free(images), _first_free(np.concatenate(found)))
+    return NextIds(_first_free(np.sort(images)), _first_free(np.sort(np.concatenate(found))))
 
 
 def _numbers_in(batches: Iterable[pa.RecordBatch]) -> Iterator[Indices]:
@@ -96,6 +96,9 @@ def _numbers(ids: Iterable[Any]) -> Indices:
 
 
 def _first_free(ids: Indices) -> int:
-    used = np.sort(np.append(ids[ids > 0], 0))
+    """The start of the first long run of numbers that are not among these sorted ids."""
+    used = ids[np.searchsorted(ids, 1) :]
+    if not len(used) or used[0] > _ROOM:
+        return 1
     gaps = np.flatnonzero(np.diff(used) > _ROOM)
     return int(used[gaps[0] if len(gaps) else -1]) + 1

@@ -7,14 +7,14 @@ All of it is staged before the commit, so that versions come and go with that on
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.joins import is_in
+from cocoshard.base.packed import Mask
 from cocoshard.dataset import paths
 from cocoshard.dataset.history import OFFSET, compressed, index_path
 from cocoshard.dataset.manifest import (
@@ -222,7 +222,7 @@ class _Keeper:
 
         self._kept[file.path] = Kept(file.path, self._stage("shard", without_pictures()))
         self._put("rows", index_path(file.path), encode_index(index.append_column(OFFSET, [cut])))
-        self._hollowed[file.path] = holder.entries
+        self._hollowed[file.path] = holder.entries[: 0 if is_carried else None].copy()
 
     def _drop_damaged(self) -> None:
         """Give up the kept files that were found damaged, and those that are made from them."""
@@ -261,9 +261,9 @@ class _Keeper:
         if not (packs or self._hollowed or (self._is_review and parts)):
             return []
         wanted = np.concatenate([np.empty(0, PACK_ENTRY), *parts])
-        wanted = wanted[
-            ~_is_in(wanted, entries_of(self._last.row_index if index is None else index))
-        ]
+        if len(wanted):
+            current = entries_of(self._last.row_index if index is None else index)
+            wanted = wanted[~_is_in(wanted, current)]
         wanted = wanted[np.sort(np.unique(wanted["hash"], return_index=True)[1])]
         staying = [
             (pack, holder)
@@ -314,12 +314,12 @@ def _as_kept(manifest: Manifest, mended: Mapping[File, File]) -> Manifest:
     )
 
 
-def _is_in(entries: Entries, others: Entries) -> Any:
+def _is_in(entries: Entries, others: Entries) -> Mask:
     def hashes(own: Entries) -> pa.Array:
         data = pa.py_buffer(own["hash"].tobytes())
         return pa.FixedSizeBinaryArray.from_buffers(pa.binary(16), len(own), [None, data])
 
-    return pc.is_in(hashes(entries), hashes(others)).to_numpy(zero_copy_only=False)
+    return is_in(hashes(entries), hashes(others))
 
 
 def _runs(entries: Entries, size: int) -> list[Entries]:
