@@ -296,6 +296,9 @@ class SplitKeywords(TypedDict, total=False):
     group_by: Annotated[
         str | None, Option("Keep each of this column's groups in one split.", "COLUMN")
     ]
+    stratify: Annotated[
+        bool, Option("Spread each class over the splits as the ratios ask.", default=False)
+    ]
     split_column: Annotated[
         str | None, Option("Take each image's split from this column.", "COLUMN")
     ]
@@ -432,20 +435,23 @@ class SplitOptions:
     group_by: str | None = None
     column: str | None = None
     seed: int = 0
+    stratify: bool = False
     # Without it, `seed` is only the default, and a dataset keeps its own.
     has_seed: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
     def parse(cls, keywords: SplitKeywords) -> "SplitOptions":
-        ratios, group_by, column, seed = _with_defaults(SplitKeywords, keywords).values()
+        ratios, group_by, stratify, column, seed = _with_defaults(SplitKeywords, keywords).values()
         if column is not None and (ratios or group_by):
             raise UsageError("Give either --split-column or --split-ratios, not both.")
-        if group_by is not None and not ratios:
-            raise UsageError("--group-by needs --split-ratios, such as train=0.8,test=0.2.")
+        if (group_by is not None or stratify) and not ratios:
+            option = "--stratify" if stratify else "--group-by"
+            raise UsageError(f"{option} needs --split-ratios, such as train=0.8,test=0.2.")
         if column is not None:
             return cls(column=column)
         has_seed = keywords.get("seed") is not None
-        return cls(_shares(ratios) if ratios else (), group_by, None, seed or 0, has_seed)
+        shares = _shares(ratios) if ratios else ()
+        return cls(shares, group_by, None, seed or 0, bool(stratify), has_seed)
 
     def __bool__(self) -> bool:
         return bool(self.ratios) or self.column is not None

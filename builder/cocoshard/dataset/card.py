@@ -445,7 +445,8 @@ def _splits(manifest: Manifest) -> str:
         return table
     shares = ", ".join(f"{escape(split)} {share * 100:.3g}%" for split, share in how.ratios)
     groups = f" Images with the same {_name(how.group_by)} share a split." if how.group_by else ""
-    return f"{table}\n\ncocoshard divided images by ratio ({shares}; seed {how.seed}).{groups}"
+    what = "the images of each class" if how.stratify else "images"
+    return f"{table}\n\ncocoshard divided {what} by ratio ({shares}; seed {how.seed}).{groups}"
 
 
 def _sources(manifest: Manifest) -> str:

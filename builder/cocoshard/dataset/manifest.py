@@ -106,6 +106,7 @@ class StoredSplitOptions(msgspec.Struct, frozen=True):
     group_by: str | None = None
     column: str | None = None
     seed: int = 0
+    stratify: bool = False
 
 
 def converted(options: object, kind: type[T]) -> T:

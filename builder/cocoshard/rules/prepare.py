@@ -27,6 +27,7 @@ from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import Rules, without_frozen
 from cocoshard.rules.selecting import Ruling, curate_source, still_true, without_rows
 from cocoshard.rules.splits import Settled, assign_splits
+from cocoshard.rules.strata import Holdings, Strata
 from cocoshard.sources.labels import source_format
 from cocoshard.sources.source import PlacedBatch, Rows, Source
 
@@ -187,7 +188,8 @@ def divide(
             settled = settled._replace(
                 row_index=index.filter(pc.is_in(index["split"], pa.array(frozen)))
             )
-    splits, groups = assign_splits(source, splitting, settled, problems.append, notes.append)
+    strata = Strata(source, Editor.of(source, curators, source.class_names), Holdings())
+    splits, groups = assign_splits(strata, splitting, settled, problems.append, notes.append)
     if class_names is None:
         existing = previous.manifest.class_names if previous else ()
         class_names = _label_map(source, existing, notes.append)

@@ -20,6 +20,7 @@ from cocoshard.base.values import id_text
 from cocoshard.dataset.features import features_of
 from cocoshard.rows.arrays import indices
 from cocoshard.rules.image_hashes import ImageHashes
+from cocoshard.rules.strata import TOLERANCE, Strata
 from cocoshard.sources.source import Source
 from cocoshard.sources.table.matching import roboflow_original
 
@@ -27,6 +28,8 @@ _MOST_SPLITS = 100
 _CARRIED_ROWS = 2
 # The hash of each row's image, where another image may have the same.
 Hashes: TypeAlias = list[bytes | None]
+# Gives some groups the numbers of their splits, from the images that each split needs.
+Deal: TypeAlias = Callable[[list[str], list[float]], Indices]
 
 
 class Settled(NamedTuple):
@@ -39,9 +42,10 @@ class Settled(NamedTuple):
 
 
 def assign_splits(
-    source: Source, options: SplitOptions, settled: Settled, report: Report, note: Note
+    strata: Strata, options: SplitOptions, settled: Settled, report: Report, note: Note
 ) -> tuple[dict[str, Indices], dict[str, str]]:
     """Return each split's positions in the source's rows, and the split of each group."""
+    source = strata.source
     if options and source.splitting:  # It is divided afresh, as its own source would be.
         splits = source.images.source_splits
     else:
@@ -50,7 +54,7 @@ def assign_splits(
     if options.column is not None:
         splits = _by_column(source, splits, options.column, report)
     elif options.ratios:
-        splits, groups = _by_ratios(source, splits, options, settled, report, note)
+        splits, groups = _by_ratios(strata, splits, options, settled, report, note)
     if settled.moved:
         splits = [settled.moved.get(row, split) for row, split in enumerate(splits)]
     numbers = {split: number for number, split in enumerate(dict.fromkeys(splits))}
@@ -72,7 +76,7 @@ def missing_classes(
     if not options:
         return
     used = dict.fromkeys(name for classes in counts.values() for name in classes)
-    advice = "; another --seed may help" if options.ratios else ""
+    advice = "; --stratify may help" if options.ratios and not options.stratify else ""
     for split, classes in counts.items():
         for name in used:
             if name not in classes:
@@ -99,13 +103,14 @@ def _by_column(source: Source, own: list[str], column: str, report: Report) -> l
 
 
 def _by_ratios(
-    source: Source,
+    strata: Strata,
     own: list[str],
     options: SplitOptions,
     settled: Settled,
     report: Report,
     note: Note,
 ) -> tuple[list[str], dict[str, str]]:
+    source = strata.source
     divided = own[0] if len(set(own)) == 1 else "train"
     if divided not in own:
         raise SourceError(
@@ -133,7 +138,12 @@ def _by_ratios(
         if place := places[row]:
             placed.setdefault(units[row], place)
     are_all_placed = all(units[row] in placed for row in rows)
-    placed |= assign_groups(Counter(units[row] for row in rows), placed, ratios, options.seed)
+    if options.stratify and not are_all_placed:
+        homes = np.array([p or placed.get(u) for p, u in zip(places, units, strict=True)], object)
+        for split in ratios:
+            strata.hold(np.flatnonzero(homes == split), split)
+    counts, deal = Counter(units[row] for row in rows), _dealer(strata, units, options)
+    placed |= assign_groups(counts, placed, ratios, options.seed, deal)
     splits = [place or placed[unit] for place, unit in zip(places, units, strict=True)]
     if parted := [row for row in rows if splits[row] != placed[units[row]]]:
         note(
@@ -157,7 +167,7 @@ def _by_ratios(
 
 
 def divide_new_rows(
-    source: Source,
+    strata: Strata,
     known: Sequence[str | None],
     hashes: Sequence[bytes | None],
     options: SplitOptions,
@@ -169,7 +179,7 @@ def divide_new_rows(
 
     `sizes` are those of the dataset's splits, and its `groups` gain the source's.
     """
-    own = ["" if split else "new" for split in known]
+    source, own = strata.source, ["" if split else "new" for split in known]
     keys = _groups(source, own, options.group_by, "new", report)
     units = linked_keys(keys, [hashes, list(map(roboflow_original, source.images.names))])
     placed: dict[str, str] = {}
@@ -184,13 +194,22 @@ def divide_new_rows(
         even = round(ratios[name] * total)
         counts[name] = even + max(-_CARRIED_ROWS, min(sizes[name] - even, _CARRIED_ROWS))
         placed[name] = name
-    placed |= assign_groups(counts, placed, ratios, options.seed)
+    placed |= assign_groups(counts, placed, ratios, options.seed, _dealer(strata, units, options))
     result = [split or placed[unit] for split, unit in zip(known, units, strict=True)]
     for row, (key, split) in enumerate(zip(keys, result, strict=True)):
         if key.startswith("group:") and groups.setdefault(key, split) != split:
             fault = f"is in {split}, and its group {shown(key[6:])} is in {groups[key]}"
             report(row_problem(source, row, Code.GROUP_IN_TWO_SPLITS, fault))
     return result
+
+
+def _dealer(strata: Strata, units: Sequence[str], options: SplitOptions) -> Deal | None:
+    def deal(fresh: list[str], room: list[float]) -> Indices:
+        numbers = {unit: number for number, unit in enumerate(fresh)}
+        groups = indices(numbers.get(unit, -1) for unit in units)
+        return strata.deal(np.flatnonzero(groups >= 0), groups[groups >= 0], _shares(options), room)
+
+    return deal if options.stratify else None
 
 
 def _shares(options: SplitOptions) -> dict[str, float]:
@@ -286,14 +305,16 @@ def row_problem(source: Source, row: int, code: Code, fault: str) -> Problem:
     return Problem(code, file.path, image_id, f"image {image_id} {fault}", split, image_id)
 
 
-# Close enough, as a share of all rows. Stopping here leaves the seed its say.
-_TOLERANCE = 0.005
 _MOST_EXCHANGES = 200
 _MOST_SIZES = 200
 
 
 def assign_groups(
-    sizes: Mapping[str, int], settled: Mapping[str, str], ratios: Mapping[str, float], seed: int
+    sizes: Mapping[str, int],
+    settled: Mapping[str, str],
+    ratios: Mapping[str, float],
+    seed: int,
+    deal: Deal | None = None,
 ) -> dict[str, str]:
     """Return the split of each group that is not `settled` in one already."""
     total = sum(sizes.values())
@@ -306,12 +327,13 @@ def assign_groups(
         key=lambda group: (xxhash.xxh3_64_intdigest(f"{seed}:{group}".encode()), group),
     )
     members: dict[str, list[str]] = {split: [] for split in ratios}
-    for group in fresh:
-        split = max(needs, key=needs.__getitem__)
+    dealt = deal(fresh, [*needs.values()]) if deal and fresh else None
+    for number, group in enumerate(fresh):
+        split = max(needs, key=needs.__getitem__) if dealt is None else [*ratios][dealt[number]]
         members[split].append(group)
         needs[split] -= sizes[group]
-    for _ in range(_MOST_EXCHANGES):
-        is_close = max(map(abs, needs.values())) <= max(1, _TOLERANCE * total)
+    for _ in range(0 if deal else _MOST_EXCHANGES):
+        is_close = max(map(abs, needs.values())) <= max(1, TOLERANCE * total)
         if is_close or not _exchange(members, needs, sizes):
             break
     _fill_empty(members, {settled[group] for group in sizes if group in settled}, sizes)

@@ -5,6 +5,7 @@ A new one that is a copy of another source's picture goes to that one's split.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -12,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.joins import is_in, paired
-from cocoshard.base.options import SplitOptions
 from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Code, Report
 from cocoshard.base.split_names import split_order
@@ -21,6 +21,7 @@ from cocoshard.rows.arrays import indices
 from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import without_frozen
 from cocoshard.rules.splits import divide_new_rows, has_column, row_problem
+from cocoshard.rules.strata import Holdings, Strata
 from cocoshard.sources.table.matching import roboflow_original
 from cocoshard.writing.output import Output
 from cocoshard.writing.places import Arrival, Places, Splits
@@ -45,7 +46,7 @@ class Matcher:
         # Phrases for the summary.
         self.remarks: list[str] = []
         self.groups = output.old.groups() if output.old else {}
-        self._sizes = Counter(places.splits)
+        self._sizes, self._held = Counter(places.splits), Holdings(output.old)
 
     def match(
         self, arrivals: Sequence[Arrival], report: Callable[[str], Report], is_alone: bool
@@ -188,14 +189,15 @@ class Matcher:
                 f"{arrival.name} has no column {shown(options.group_by)}, by which the dataset is "
                 "grouped, so each of its images is a group of its own."
             )
-            options = SplitOptions(options.ratios, seed=options.seed)
+            options = replace(options, group_by=None)
         if arrival.names_splits and not arrival.to_split and set(own) == {"train"}:
             self._note(
                 f"{arrival.name} names its split, so its new images are all in train. The "
                 "dataset's ratios divide only images whose split nothing names."
             )
         hashes = hashes.to_pylist()
-        return divide_new_rows(source, splits, hashes, options, self._sizes, self.groups, report)
+        strata = Strata(source, arrival.prepared.editor, self._held)
+        return divide_new_rows(strata, splits, hashes, options, self._sizes, self.groups, report)
 
     def _mention_likes(
         self, arrival: Arrival, likes: Likes, splits: Splits, report: Report

@@ -460,8 +460,8 @@ def _chosen_splitting(given: SplitOptions, previous: Manifest | None, note: Note
             "image moves."
         )
         return old
-    if given.ratios and old.group_by and not given.group_by:
-        earlier = flag("--group-by", old.group_by)
+    grouping = old.group_by and not given.group_by and flag("--group-by", old.group_by)
+    if given.ratios and (earlier := grouping or (old.stratify > given.stratify and "--stratify")):
         note(
             f"The last build had {earlier} and this one does not, so the images were "
             "divided afresh."
