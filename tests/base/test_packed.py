@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from cocoshard.base.packed import gathered, spilled
+from cocoshard.base.packed import TextSet, gathered, spilled
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a file's pages apart")
@@ -20,3 +20,13 @@ def test_making_or_taking_from_a_large_array_gives_back_the_pages_of_all():
         before = mapped()
         step()
         assert before - mapped() > 0.8 * values.nbytes
+
+
+def test_a_text_set_agrees_with_a_set():
+    texts, seen = [f"{n * n % 150_001}\udce9" for n in range(80_000)], set()
+    packed = TextSet()
+    for text in texts + texts[:500]:
+        assert packed.add(text) == (text not in seen)
+        seen.add(text)
+    assert len(packed) == len(seen) > 70_000
+    assert all((text in packed) == (text in seen) for text in map("{}\udce9".format, range(999)))

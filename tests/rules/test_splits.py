@@ -5,8 +5,8 @@ import random
 import pytest
 
 import cocoshard
-from cocoshard.rules.splits import assign_groups
 from support.roundtrip import build_folder
+from support.seeds import seeds
 from support.sources import annotation, coco, image, picture, write_files, write_source
 from support.versions import by_split
 
@@ -46,12 +46,12 @@ def test_regions_stay_whole_and_never_move(tmp_path):
     assert list(build_folder(built.source, split_ratios="train=1").result.rows) == ["train"]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_uneven_groups_meet_the_ratios(seed):
+@pytest.mark.parametrize("seed", seeds(6, 2))
+def test_uneven_groups_meet_the_ratios(tmp_path, seed):
     rng = random.Random(seed)
-    sizes = {f"g{n}": int(rng.lognormvariate(3, 1)) + 1 for n in range(50)}
-    dealt = assign_groups(sizes, {}, RATIOS, seed)
-    assert_ratios({split: sum(sizes[g] for g in sizes if dealt[g] == split) for split in RATIOS})
+    videos = [n for n in range(50) for _ in range(int(rng.lognormvariate(1.3, 1)) + 1)]
+    source = write_source(tmp_path / "s", coco([image(n, video=v) for n, v in enumerate(videos)]))
+    assert_ratios(cocoshard.check(source, split_ratios=RATIOS, group_by="video", seed=seed).rows)
 
 
 @pytest.mark.parametrize("options", [BY_REGION, {"split_ratios": "train=80,val=10,test=10"}])

@@ -411,6 +411,36 @@ class Lookup:
         return found
 
 
+class TextSet:
+    """A growing set of texts, which holds only a hash of 16 bytes for each."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self._recent, self._sorted = set[bytes](), np.empty(0, "S16")
+        for text in texts:
+            self.add(text)
+
+    def __len__(self) -> int:
+        return len(self._recent) + len(self._sorted)
+
+    def __contains__(self, text: str) -> bool:
+        return bool(self._recent) and self._has(xxhash.xxh3_128_digest(_bytes(text)))
+
+    def _has(self, own: bytes) -> bool:
+        place = self._sorted.searchsorted(own)
+        return own in self._recent or self._sorted[place : place + 1].tobytes() == own
+
+    def add(self, text: str) -> bool:
+        """Add a text, and tell whether it is new."""
+        if self._has(own := xxhash.xxh3_128_digest(_bytes(text))):
+            return False
+        if len(self._recent) >= 4 * _LOT:
+            new = np.sort(np.array([*self._recent], "S16"))
+            self._sorted = np.insert(self._sorted, self._sorted.searchsorted(new), new)
+            self._recent.clear()
+        self._recent.add(own)
+        return True
+
+
 def hashes_of(pieces: Iterable[Any]) -> npt.NDArray[np.uint64]:
     """A hash of each piece of bytes. Unlike Python's own, it is the same in every process."""
     return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, pieces)), ">u8").astype(np.uint64)

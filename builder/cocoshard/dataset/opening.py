@@ -23,6 +23,7 @@ from cocoshard.base.values import loads
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset import paths
 from cocoshard.dataset.features import schema_of
+from cocoshard.dataset.groups import Groups
 from cocoshard.dataset.history import OFFSET, KeptFiles, VersionStore
 from cocoshard.dataset.manifest import (
     COVERED_PROBLEMS,
@@ -193,10 +194,10 @@ class Dataset:
     def indexing(self) -> Indexing:
         return Indexing.of(self.manifest.class_names, self.manifest.origins)
 
-    def groups(self) -> dict[str, str]:
+    def groups(self) -> Groups:
         with suppress(DatasetError, MissingFileError, KeyError):  # The rows show where they are.
-            return dict(loads(self.attachment("groups")))
-        return {}
+            return Groups(self.attachment("groups"))
+        return Groups()
 
     def at(self, revision: int | str | None) -> "Dataset":
         """A version, by its number or its tag; with neither, the last that differs from this."""

@@ -89,9 +89,11 @@ def _renumbered(dataset: Dataset, shards: list[Shard]) -> set[str]:
 def _are_usable(ids: pa.Array, lowest: int) -> bool:
     if ids.type != pa.int64():
         return False
-    numbers = np.unique(ids.to_numpy())
+    numbers = np.sort(ids.to_numpy())
     # pycocotools keeps ids in float64.
-    return len(numbers) == len(ids) and bool(((numbers >= lowest) & (numbers < 2**53)).all())
+    return bool(
+        (numbers[1:] > numbers[:-1]).all() & ((numbers >= lowest) & (numbers < 2**53)).all()
+    )
 
 
 class CocoWriter(Writer):

@@ -7,18 +7,18 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from cocoshard.base.errors import DatasetError
+from cocoshard.base.packed import Texts, TextSet
 from cocoshard.base.problems import Note
 from cocoshard.base.text import counted, listed, shown
-from cocoshard.base.values import dump_bytes, loads
 from cocoshard.base.workers import for_each
 from cocoshard.dataset.manifest import checksum
 from cocoshard.dataset.shards import measure
+from cocoshard.exporting.receipt import Receipt
 from cocoshard.sources.files.tree import EXPORT_RECEIPT, path_parts
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
@@ -39,18 +39,15 @@ class Destination:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._existing = {path for path, _ in store.walk()}
-        # The checksums that exports have given each path. A file with another is someone's work.
-        self._receipt: dict[str, list[str]] = {}
-        with suppress(ValueError, TypeError):
-            self._receipt = dict(loads(store.read_if_present(EXPORT_RECEIPT) or b"{}"))
-        self._written: set[str] = set()
+        self._listing = Texts.of(path for path, _ in store.walk())
+        self._existing, self._written = TextSet(self._listing), TextSet()
+        self._receipt = Receipt(store.read_if_present(EXPORT_RECEIPT))
         # Images that `--no-images` did not write, and that may stay from an earlier export.
-        self._kept: set[str] = set()
+        self._kept = TextSet()
         self._safe_folders: set[str] = set()
         # A cache is named after the folder of its split's first label file.
         self._caches: dict[str, list[str]] = defaultdict(list)
-        for path in (path for path in self._existing if posixpath.splitext(path)[1] == ".cache"):
+        for path in self._listing.matching(r"[^/]\.cache$"):
             self._caches[_labels_folder(path.removesuffix(".cache"))].append(path)
 
     @property
@@ -59,7 +56,7 @@ class Destination:
 
     def has_images(self) -> bool:
         """Tell whether an earlier export may have left images here."""
-        return any(path and not path.lower().endswith(_TEXTS) for path in self._receipt)
+        return any(path and not path.lower().endswith(_TEXTS) for path in self._receipt.paths)
 
     def require_free(self, names: Iterable[str]) -> None:
         """Fail before the long work if someone's file is in the way of one that comes after it."""
@@ -76,37 +73,37 @@ class Destination:
     def keep_all(self, files: Iterable[tuple[str, bytes]]) -> None:
         """Let these files stay where an earlier export wrote the same bytes."""
         for name, data in files:
-            if checksum(data) in self._receipt.get(path := self._inside(name), ()):
+            if checksum(data) in self._receipt.earlier(path := self._inside(name)):
                 self._kept.add(path)
 
     def require_no_source(self, annotation_files: Iterable[str]) -> None:
         for path in map(_plain, annotation_files):
-            if path in self._existing and path not in self._receipt:
+            if path in self._existing and not self._receipt.earlier(path):
                 raise DatasetError(
                     f"{self.store.locate(path)} exists and no export wrote it, so this may be the "
                     "source, where cocoshard never writes. Export to an empty folder."
                 )
 
-    def staying(self, subject: str, is_one_split: bool) -> set[str]:
+    def staying(self, subject: str, is_one_split: bool) -> Texts:
         """List the earlier files that stay: exports of one `subject`, a split at a time, add up."""
-        adds_up = is_one_split and self._receipt.get(_SUBJECT, [subject]) == [subject]
-        return self._receipt.keys() & self._existing if adds_up else set()
+        adds_up = is_one_split and self._receipt.earlier(_SUBJECT) in ([], [subject])
+        return Texts.of(filter(self._existing.__contains__, self._receipt.paths if adds_up else ()))
 
     def remove_earlier(self, subject: str, is_one_split: bool, note: Note) -> None:
         """Delete what earlier exports wrote and this one did not, or the two would mix."""
-        stale = self._receipt.keys() - self._written - self._kept - {_SUBJECT}
-        stale -= self.staying(subject, is_one_split)
+        staying = self._written, self._kept, TextSet(self.staying(subject, is_one_split))
+        stale = Texts.of(p for p in self._receipt.paths if p and not any(p in s for s in staying))
         edited, folders = [], set[str]()
-        for path in sorted(stale):
+        for path in stale.take(stale.order()):
             if path in self._existing and self._contained(_plain(path)) == path:
                 size, found = self._measure(path)
-                if size and found not in self._receipt[path]:
+                if size and found not in self._receipt.earlier(path):
                     edited.append(path)
                     continue
                 self._drop_caches(path)
                 self.store.delete(path)
                 folders.update(str(folder) for folder in PurePosixPath(path).parents[:-1])
-            del self._receipt[path]
+            self._receipt.forget(path)
         for folder in sorted(folders, reverse=True):
             self.store.prune(folder)
         if edited:
@@ -121,7 +118,7 @@ class Destination:
                 f"from others. They have new ones, in the COCO records too: {shown(path)} is "
                 f"{shown(safe)}."
             )
-        self._receipt[_SUBJECT] = [subject]
+        self._receipt.enter(_SUBJECT, [subject])
         self.save_receipt()
 
     def _write(self, path: str, data: bytes) -> None:
@@ -140,16 +137,17 @@ class Destination:
 
     def save_receipt(self) -> None:
         if self._written:
-            self.store.write(EXPORT_RECEIPT, dump_bytes(self._receipt))
+            self.store.write(EXPORT_RECEIPT, self._receipt.encode())
 
     def _claim(self, name: str, content: str) -> str | None:
         """Enter a file in the receipt. Give its path, or None if the content is there already."""
         path = self._inside(name)
-        if path in self._written or (path in self._existing and self._is_there(path, content)):
-            self._written.add(path)
+        is_there = path in self._existing and (
+            path in self._written or self._is_there(path, content)
+        )
+        if not self._written.add(path) or is_there:
             return None
-        self._written.add(path)
-        self._receipt[path] = [*self._receipt.get(path, ())[-3:], content]
+        self._receipt.enter(path, [*self._receipt.earlier(path)[-3:], content])
         self._drop_caches(path)
         return path
 
@@ -172,7 +170,7 @@ class Destination:
         size, found = self._measure(path)
         # An empty image is one that a killed export had just begun.
         is_begun = size == 0 and content is not None
-        if found != content and not is_begun and found not in self._receipt.get(path, ()):
+        if found != content and not is_begun and found not in self._receipt.earlier(path):
             raise DatasetError(
                 f"{self.store.locate(path)} exists, and is not as an export left it. "
                 "Move it, or export to an empty folder."
@@ -181,7 +179,7 @@ class Destination:
 
     @cached_property
     def _names(self) -> "SafeNames":
-        return SafeNames(limits_of(self.store), self._existing)
+        return SafeNames(limits_of(self.store), self._listing)
 
     def renamed(self, folder: str, names: Iterable[str]) -> dict[str, tuple[str, str]]:
         """Map each file in `folder` that this disk must rename to its path and its new path."""

@@ -11,19 +11,20 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from cocoshard.base.packed import Texts, TextSpool
 from cocoshard.base.values import Record, dump_bytes, dumps, id_text
 from cocoshard.dataset.manifest import Origin
 from cocoshard.dataset.opening import Dataset
+from cocoshard.exporting.sharing import hashed
 from cocoshard.rows.image_header import Edits
 from cocoshard.rows.records import RowExtra
 from cocoshard.sources.table.cells import guard_formula
 from cocoshard.sources.table.reading import is_id_key
 
 TABLE = "metadata.csv"
-_TABLE_LINES = pa.schema(dict.fromkeys(["line", "key", "split"], pa.large_string()))
 
 
 class ImageFile(NamedTuple):
@@ -50,7 +51,8 @@ class EncodedRows:
         default_factory=lambda: defaultdict(bytearray)
     )
     table_header: tuple[str, ...] = ()
-    table_lines: list[dict[str, str]] = field(default_factory=list)
+    # Each line of the table, with its key and its split.
+    table_lines: list[tuple[str, str, str]] = field(default_factory=list)
     # The splits that have a row, and the indices of the classes that have an object.
     splits: set[str] = field(default_factory=set)
     classes: set[int] = field(default_factory=set)
@@ -68,7 +70,7 @@ class EncodedRows:
         """Append a row to `metadata.csv`. `key` is the header of the column that names it."""
         self.table_header = tuple(values)
         line = _csv_line(map(_cell, values.values()))
-        self.table_lines.append({"line": line, "key": _cell(values[key]), "split": split})
+        self.table_lines.append((line, _cell(values[key]), split))
 
 
 # Encodes one batch, which has no image's bytes. It may be pickled and run in another process.
@@ -95,7 +97,7 @@ class Writer(ABC):
         # Records wait in local files, so that a JSON file may be larger than the memory.
         self._spools: dict[tuple[str, str], str] = defaultdict(self.scratch_file)
         self._table_header: tuple[str, ...] = ()
-        self._table_parts: list[pa.Table] = []
+        self._table = TextSpool(), TextSpool(), TextSpool()
 
     @abstractmethod
     def encoder(self, batch: pa.RecordBatch, split: str) -> Encoder:
@@ -128,7 +130,10 @@ class Writer(ABC):
                 spool.write(text)
         if encoded.table_lines:
             self._table_header = encoded.table_header
-            self._table_parts.append(pa.Table.from_pylist(encoded.table_lines, _TABLE_LINES))
+            for column, texts in zip(
+                self._table, zip(*encoded.table_lines, strict=True), strict=True
+            ):
+                column.add(texts)
 
     def scratch_file(self) -> str:
         return os.path.join(self._workspace, uuid.uuid4().hex)
@@ -151,9 +156,9 @@ class Writer(ABC):
 
     def _table_file(self) -> FinalFiles:
         """Give `metadata.csv`, or nothing if no row had a line for it."""
-        if not self._table_parts:
+        if not self._table_header:
             return {}
-        return {TABLE: _table_text(self._table_header, pa.concat_tables(self._table_parts))}
+        return {TABLE: _table_text(self._table_header, *(own.finish() for own in self._table))}
 
 
 def table_row(origin: Origin, row: Record, extra: RowExtra) -> Record | None:
@@ -169,18 +174,14 @@ def table_row(origin: Origin, row: Record, extra: RowExtra) -> Record | None:
     return values
 
 
-def _table_text(header: Sequence[str], rows: pa.Table) -> Iterator[bytes]:
+def _table_text(header: Sequence[str], lines: Texts, keys: Texts, splits: Texts) -> Iterator[bytes]:
     # One row of the source's table may have joined several images.
-    rows = rows.take(pc.index_in(rows["line"].unique(), rows["line"]))
+    rows = np.sort(np.unique(hashed(lines), return_index=True)[1])
     # Tables that were apart, one to a split, may use one key for different images.
-    needs_split = len(rows["key"].unique()) < len(rows) and "split" not in header
+    needs_split = len(keys.take(rows).distinct()[0]) < len(rows) and "split" not in header
     yield _csv_line(map(guard_formula, [*header, "split"] if needs_split else header)).encode()
-    for batch in rows.to_batches(1 << 14):
-        lines = batch["line"].to_pylist()
-        if needs_split:
-            pairs = zip(lines, batch["split"].to_pylist(), strict=True)
-            lines = [line.removesuffix("\r\n") + _csv_line(["", split]) for line, split in pairs]
-        yield "".join(lines).encode()
+    for line, split in zip(lines.take(rows), splits.take(rows), strict=True):
+        yield (line.removesuffix("\r\n") + _csv_line(["", split]) if needs_split else line).encode()
 
 
 def _csv_line(cells: Iterable[str]) -> str:

@@ -18,13 +18,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError
+from cocoshard.base.packed import Texts, TextSpool
 from cocoshard.base.problems import Note
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import source_views
 from cocoshard.exporting.coco import category_table
-from cocoshard.exporting.holdout import RowKey, held_out, row_keys
+from cocoshard.exporting.holdout import held_out, row_keys
 from cocoshard.exporting.writer import EncodedRows, Encoder, FinalFiles, ImageFile, Writer
 from cocoshard.rows.arrays import each_object, rows_of, to_values
 from cocoshard.rows.records import parse_patches, to_floats
@@ -86,8 +87,8 @@ class YoloWriter(Writer):
         self._folders, self._earlier = _split_folders(list(dataset.splits())), earlier
         trained = [split for split in self._folders if split not in ("validation", "test")]
         self._trained = "train" if "train" in trained else next(iter(trained), None)
-        # The trained split's rows by their images' paths, and the paths that `convert` changed.
-        self._rows: dict[str, RowKey] = {}
+        # The trained split's rows and their images' paths, and the paths that `convert` changed.
+        self._rows, self._paths = TextSpool(), TextSpool()
         self._converted: dict[str, str] = {}
         members = (f"objects.{name}" for name in ("category", "bbox", "iscrowd", *_MEMBERS[task]))
         columns = ["image", "image_id", "file_name", "width", "height", *members, "captions"]
@@ -98,11 +99,9 @@ class YoloWriter(Writer):
         names = list(map(self._names.of, to_values(batch["image"].field("path"))))
         folder = self._folders[split]
         if split == self._trained:
-            sides = np.minimum(batch["width"], batch["height"])
-            paths = (f"images/{folder}/{name}" for name in names)
-            self._rows.update(
-                compress(zip(paths, row_keys(batch), strict=True), sides >= _LEAST_SIDE)
-            )
+            kept = np.flatnonzero(np.minimum(batch["width"], batch["height"]) >= _LEAST_SIDE)
+            self._rows.add(row_keys(batch).take(kept))
+            self._paths.add(Texts.of(names).take(kept).prefixed(f"images/{folder}/"))
         return partial(_encode, self._task, self._keypoint_count, folder, names)
 
     def convert(self, file: ImageFile, data: bytes) -> tuple[str, bytes]:
@@ -131,20 +130,19 @@ class YoloWriter(Writer):
 
     def _lists(self) -> FinalFiles:
         """Hold some training images out to validate on, if they are not all alike."""
-        if not (self._trained and self._rows):
+        if not (self._trained and (rows := self._rows.finish())):
             return {}
-        marks = held_out(self.dataset, self._trained, list(self._rows.values()))
-        if not any(marks):
+        if not (count := int((marks := held_out(self.dataset, self._trained, rows)).sum())):
             return {}
-        lines: dict[str, list[bytes]] = {name: [] for name in _LISTS.values()}
-        for path, is_held in zip(self._rows, marks, strict=True):
-            line = f"./{self._converted.get(path, path)}\n"
-            lines[_LISTS["val" if is_held else "train"]].append(line.encode())
         self._note(
-            f"The export has no validation split, so val.txt holds {counted(sum(marks), 'image')} "
+            f"The export has no validation split, so val.txt holds {counted(count, 'image')} "
             f"of {self._trained} out for that. `cocoshard curate --split-ratios` makes a split."
         )
-        return dict(lines)
+        paths, converted = self._paths.finish(), self._converted
+        return {
+            name: (f"./{converted.get(path, path)}\n".encode() for path in compress(paths, own))
+            for name, own in zip(_LISTS.values(), (~marks, marks), strict=True)
+        }
 
     def _yaml_lines(self, places: dict[str, str]) -> Iterator[str]:
         """Yield `data.yaml`. It has no `path`, so Ultralytics starts from wherever it lies."""

@@ -16,6 +16,7 @@ from cocoshard.base.problems import Note, Problem, Problems, Report
 from cocoshard.base.progress import Advance, ignore
 from cocoshard.base.values import Record, digest
 from cocoshard.dataset.features import features_of
+from cocoshard.dataset.groups import Groups
 from cocoshard.dataset.manifest import Origin, converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import FileKeys, Indexing
@@ -118,7 +119,7 @@ class Prepared:
     # Each split's positions in `source.rows`, in the order of their ids.
     splits: dict[str, Indices]
     # The split of every group that was ever assigned, so that none moves later.
-    groups: Mapping[str, str]
+    groups: Groups
     problems: Problems
     notes: tuple[str, ...]
 
@@ -189,7 +190,7 @@ def divide(
                 row_index=index.filter(pc.is_in(index["split"], pa.array(frozen)))
             )
     strata = Strata(source, Editor.of(source, curators, source.class_names), Holdings())
-    splits, groups = assign_splits(strata, splitting, settled, problems.append, notes.append)
+    splits = assign_splits(strata, splitting, settled, problems.append, notes.append)
     if class_names is None:
         existing = previous.manifest.class_names if previous else ()
         class_names = _label_map(source, existing, notes.append)
@@ -198,7 +199,7 @@ def divide(
         Editor.of(source, curators, class_names),
         features_of(source.schema, class_names),
         splits,
-        groups if splitting else source.groups,
+        settled.groups if splitting else source.groups,
         problems,
         tuple(notes),
     )
@@ -242,7 +243,7 @@ def _label_map(source: Source, existing: Sequence[str], note: Note) -> tuple[str
 def _settled(previous: Dataset | None, splitting: SplitOptions) -> Settled:
     """What the last commit decided, unless other ratios, groups or seed ask for a new division."""
     if not (previous and splitting.ratios):
-        return Settled({}, None)
+        return Settled(Groups())
     if converted(previous.manifest.splitting, SplitOptions) != splitting:
-        return Settled({}, None)
+        return Settled(Groups())
     return Settled(previous.groups(), previous.row_index)

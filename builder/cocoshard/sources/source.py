@@ -24,6 +24,7 @@ from cocoshard.base.problems import LEAVES_IMAGE_OUT, ImageKey, Note, Problem, P
 from cocoshard.base.split_names import STANDARD, folder_split, split_name, split_order
 from cocoshard.base.text import as_unicode, counted, flag, listed
 from cocoshard.base.values import Record, id_text
+from cocoshard.dataset.groups import Groups
 from cocoshard.dataset.manifest import AddedSource, Input, Manifest, NextIds, Origin
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.splicing import OldPictures
@@ -179,7 +180,7 @@ class Source:
 
     # What earlier runs have settled for these rows, as a manifest has it. A copy inherits it.
     splitting: SplitOptions = SplitOptions()
-    groups: Mapping[str, str] = field(default_factory=dict)
+    groups: Groups = field(default_factory=Groups)
     members: tuple[AddedSource, ...] = ()
     next_ids: NextIds | None = None
     text_columns: tuple[str, ...] = ()

@@ -196,7 +196,7 @@ class Eraser:
 
     def _groups(self, dataset: Dataset) -> dict[str, str]:
         """The splits of the groups that some other row is of."""
-        groups, manifest = dataset.groups(), dataset.manifest
+        groups, manifest = dict(dataset.groups().items()), dataset.manifest
         header = manifest.splitting.group_by or ""
         column = manifest.origin.table_columns.get(header) or header
         gone = {key for key in groups if key.startswith("image:") and self._names.is_in(key)}

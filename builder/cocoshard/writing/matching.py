@@ -17,6 +17,7 @@ from cocoshard.base.packed import Indices, Mask, Texts
 from cocoshard.base.problems import Code, Report
 from cocoshard.base.split_names import split_order
 from cocoshard.base.text import counted, listed, shown
+from cocoshard.dataset.groups import Groups, Splits
 from cocoshard.rows.arrays import indices
 from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import without_frozen
@@ -24,7 +25,7 @@ from cocoshard.rules.splits import divide_new_rows, has_column, row_problem
 from cocoshard.rules.strata import Holdings, Strata
 from cocoshard.sources.table.matching import roboflow_original
 from cocoshard.writing.output import Output
-from cocoshard.writing.places import Arrival, Places, Splits
+from cocoshard.writing.places import Arrival, Places
 from cocoshard.writing.thumbnails import Thumbnails
 
 # For each row that has look-alikes, by its position: the name of one in each split that has any.
@@ -45,7 +46,7 @@ class Matcher:
         self._note = output.notes.append
         # Phrases for the summary.
         self.remarks: list[str] = []
-        self.groups = output.old.groups() if output.old else {}
+        self.groups = output.old.groups() if output.old else Groups()
         self._sizes, self._held = Counter(places.splits), Holdings(output.old)
 
     def match(
@@ -195,7 +196,6 @@ class Matcher:
                 f"{arrival.name} names its split, so its new images are all in train. The "
                 "dataset's ratios divide only images whose split nothing names."
             )
-        hashes = hashes.to_pylist()
         strata = Strata(source, arrival.prepared.editor, self._held)
         return divide_new_rows(strata, splits, hashes, options, self._sizes, self.groups, report)
 

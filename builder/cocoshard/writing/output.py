@@ -28,6 +28,7 @@ from cocoshard.base.values import Record, dumps
 from cocoshard.base.workers import workers
 from cocoshard.dataset import paths
 from cocoshard.dataset.changes import Changes, differences
+from cocoshard.dataset.groups import Groups
 from cocoshard.dataset.history import VersionStore
 from cocoshard.dataset.integrity import damaged_files, require_whole
 from cocoshard.dataset.manifest import (
@@ -121,7 +122,7 @@ class Contents:
     features: Record
     origin: Origin
     tables: Mapping[str, Record]
-    groups: Mapping[str, str]
+    groups: Groups
     # All of the dataset's, and those of this change's sources.
     problems: Problems
     own_problems: Problems
@@ -362,8 +363,7 @@ class Output:
         if sheet := contents.written.sheet:
             attachments["contact-sheet"] = attach("contact-sheet", "jpg", sheet)
         if contents.groups:
-            groups = dumps(contents.groups, sort_keys=True).encode()
-            attachments["groups"] = attach("groups", "json", groups)
+            attachments["groups"] = attach("groups", "json", contents.groups.encode())
         if contents.covered_problems:
             attachments[COVERED_PROBLEMS] = attach(
                 COVERED_PROBLEMS, "jsonl", contents.covered_problems

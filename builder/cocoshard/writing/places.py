@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from cocoshard.base.joins import shared_texts
 from cocoshard.base.packed import Indices, Mask
+from cocoshard.dataset.groups import Splits
 from cocoshard.dataset.row_index import HASH, claimed_beyond, claimed_by
 from cocoshard.rows.arrays import indices
 from cocoshard.rules.prepare import Prepared
 from cocoshard.sources.source import Images, ListedSource, Rows
 
 # A split's name for each of some rows. Equal names are one object.
-Splits = npt.NDArray[np.object_]
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from itertools import permutations
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from cocoshard.base.packed import TextSet
 from cocoshard.base.split_names import exact_meaning, mentioned_split
 from cocoshard.base.text import words_of
 from cocoshard.sources.files.archive import Archive
@@ -119,7 +120,7 @@ class PlainNames:
     """Gives images plain file names whose stems differ in all splits, and in any letter case."""
 
     def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
+        self._taken, self._last_numbers = TextSet(), dict[str, int]()
 
     def of(self, path: str) -> str:
         """The name that an export gives its next image."""
@@ -127,10 +128,9 @@ class PlainNames:
         stem = stem.encode()[:150].decode(errors="ignore").lstrip(".-") or "image"
         stem = f"_{stem}" if _WINDOWS_DEVICE.match(stem) else stem
         unique = stem
-        while unique.casefold() in self._uses:
-            self._uses[stem.casefold()] += 1
-            unique = f"{stem}-{self._uses[stem.casefold()]}"
-        self._uses[unique.casefold()] = 1
+        while not self._taken.add(unique.casefold()):
+            self._last_numbers[stem.casefold()] = self._last_numbers.get(stem.casefold(), 1) + 1
+            unique = f"{stem}-{self._last_numbers[stem.casefold()]}"
         return unique + (ending if re.fullmatch(r"\.\w{1,8}", ending) and ending != ".json" else "")
 
 
