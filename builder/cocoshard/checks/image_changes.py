@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.packed import Indices
 from cocoshard.base.progress import progress
@@ -26,18 +27,19 @@ _RUN = 5000
 _WORDS = {"bbox": "box", "segmentation": "mask", "rle": "mask"}
 
 
-def changed_images(old: Dataset, new: Dataset, changes: Changes) -> Iterator[dict[str, Any]]:
-    """Describe each image that was changed, moved, removed or added, in that order."""
-    before = old.row_index
-    for image, details in zip(
-        _named(new, changes.changed[:, 1]), _details(old, new, changes.changed), strict=True
-    ):
+def changed_images(
+    old: Dataset, new: Dataset, changes: Changes, most: int | None
+) -> Iterator[dict[str, Any]]:
+    """Describe the first `most` images that were changed, moved, removed and added, in turn."""
+    changed, moved = changes.changed[:most], changes.moved[:most]
+    for image, details in zip(_named(new, changed[:, 1]), _details(old, new, changed), strict=True):
         yield {"change": "changed", **image, "details": details}
-    origins = before["split"].take(changes.moved[:, 0]).to_pylist()
-    for image, origin in zip(_named(new, changes.moved[:, 1]), origins, strict=True):
+    origins = old.row_index["split"].take(moved[:, 0]).to_pylist()
+    for image, origin in zip(_named(new, moved[:, 1]), origins, strict=True):
         yield {"change": "moved", **image, "details": [f"from {origin} to {image['split']}"]}
     for change, dataset, rows in (("removed", old, changes.removed), ("added", new, changes.added)):
-        yield from ({"change": change, **image, "details": []} for image in _named(dataset, rows))
+        for image in _named(dataset, rows[:most]):
+            yield {"change": change, **image, "details": []}
 
 
 def _named(dataset: Dataset, rows: Indices) -> list[Record]:
@@ -49,15 +51,15 @@ def _named(dataset: Dataset, rows: Indices) -> list[Record]:
 
 def _details(old: Dataset, new: Dataset, pairs: Indices) -> Iterator[list[str]]:
     sides = list(zip((old, new), pairs.T, strict=True))
-    hashes = [dataset.row_index["image_hash"].take(rows).to_pylist() for dataset, rows in sides]
+    is_other = pc.not_equal(*(own.row_index["image_hash"].take(rows) for own, rows in sides))
     keys = old.indexing().name_columns | new.indexing().name_columns
     with progress("Comparing", len(pairs)) as advance:
         for start in range(0, len(pairs), _RUN):
             run = slice(start, start + _RUN)
             rows = [_rows(dataset, positions[run]) for dataset, positions in sides]
-            for before, after, *contents in zip(*rows, hashes[0][run], hashes[1][run], strict=True):
+            for before, after, other in zip(*rows, is_other[run].to_pylist(), strict=True):
                 details = list(_row_details(before, after, keys))
-                if contents[0] != contents[1]:
+                if other:
                     details.insert(0, "the picture is another")
                 yield details or ["its panoptic mask, or the form of a value, changed"]
             advance(len(rows[0]))

@@ -380,7 +380,10 @@ def diff(**options: Any) -> None:
     Example:
       cocoshard diff my-dataset@3 my-dataset
     """
-    result = cocoshard.diff(**options)
+    from cocoshard.commands.diff import abridged_diff  # A command imports only what it needs.
+
+    most = None if click.get_current_context().meta["as_json"] else reports.MOST_IMAGES
+    result = abridged_diff(most, **options)
     show(result, reports.diff(result))
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import click
@@ -21,7 +22,7 @@ from cocoshard.base.text import counted, human_size, listed
 # The most lines in a list, past which it points to `--json`.
 _MOST_CLASSES = 20
 _MOST_VERSIONS = 20
-_MOST_IMAGES = 20
+MOST_IMAGES = 20
 _MOST_INPUTS = 5
 
 
@@ -147,19 +148,15 @@ def verify(result: cocoshard.VerifyResult, against: str | None) -> Iterator[str]
 def diff(result: cocoshard.DiffResult) -> Iterator[str]:
     yield f"{result.old} to {result.new}"
     yield f"  {result.summary}"
-    seen = Counter[str]()
-    for image in result.images:
-        change = image["change"]
-        seen[change] += 1
-        if seen[change] == 1:
-            yield f"\n{change.capitalize()}"
-        if seen[change] <= _MOST_IMAGES:
+    for change, images in groupby(result.images, lambda image: image["change"]):
+        yield f"\n{change.capitalize()}"
+        for image in images:
             name = "/".join(filter(None, [image["source_name"], image["file_name"]]))
             details = f": {'; '.join(image['details'])}" if image["details"] else ""
             line = f"  {name} (id {image['image_id']}, {image['split']}){details}"
             yield line.replace("\n", "\\n")
-        elif seen[change] == _MOST_IMAGES + 1:
-            yield f"  ... and {result.changes[change] - _MOST_IMAGES:,} more; --json lists all"
+        if result.changes[change] > MOST_IMAGES:
+            yield f"  ... and {result.changes[change] - MOST_IMAGES:,} more; --json lists all"
 
 
 def restore(result: cocoshard.RestoreResult) -> Iterator[str]:

@@ -58,11 +58,22 @@ def diff(
         >>> for image in cocoshard.diff("out", "out").images:
         ...     print(image["change"], image["file_name"], image["details"])
     """
+    return abridged_diff(None, old, new, storage_options, quiet)
+
+
+def abridged_diff(
+    most: int | None,
+    old: PathLike,
+    new: PathLike | None,
+    storage_options: StorageOptions,
+    quiet: bool,
+) -> DiffResult:
+    """`diff`, which describes only the first so many images with each kind of change."""
     with silenced(quiet):
         after = open_dataset(old if new is None else new, storage_options)
         before = after.at(None) if new is None else open_dataset(old, storage_options)
         changes = differences(before, after)
-        images = tuple(changed_images(before, after, changes))
+        images = tuple(changed_images(before, after, changes, most))
     return DiffResult(_name(before), _name(after), **changes.fields(), images=images)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cocoshard.base.errors import DatasetError, MissingFileError
+from cocoshard.base.joins import tally
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import flag
@@ -103,7 +104,7 @@ def _sources(dataset: Dataset) -> Iterator[dict[str, Any]]:
     manifest = dataset.manifest
     owned = Counter[str | None]({None: sum(manifest.rows().values())})
     if manifest.sources:
-        owned = Counter(dataset.row_index["source_name"].to_pylist())
+        owned = tally(dataset.row_index["source_name"])
     covered = covered_rows(dataset)
     for name, origin in manifest.origins.items():
         stored = next((s.options for s in manifest.sources if s.name == name), None) or {}
