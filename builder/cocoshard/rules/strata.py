@@ -37,8 +37,9 @@ _LACK = 1e4
 _SLACK = 0.01
 # A small dataset is dealt several times, since a few groups easily stick in a poor division.
 _MOST_TRIES, _GROUPS_TRIED = 16, 3000
-# From the second of these rounds on, sizes that are within the slack will do.
-_MOST_ROUNDS, _PATIENCE = 20, 5
+_MOST_ROUNDS = 20
+# After so many rounds, sizes that are within the slack will do.
+_PATIENCE = 5
 
 
 @dataclass
