@@ -12,6 +12,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import cocoshard
 from cocoshard.cli.main import program
 from support.readers import command, run
 from support.sources import annotation, coco, image, write_files, write_source
@@ -114,7 +115,7 @@ def test_missing_classes_take_a_line_a_split(tmp_path, out, flag, advises):
         "class-missing-from-split: 10",
         ["train", "test"],
     )
-    assert ("and 5 more" in lines[1], "--seed" in lines[1]) == (True, advises)
+    assert ("and 5 more" in lines[1], "--stratify" in lines[1]) == (True, advises)
 
 
 def test_a_name_that_stdout_cannot_encode(tmp_path):
@@ -205,3 +206,14 @@ def test_a_removal_points_to_restore_only_if_that_would_work(tmp_path, out, keep
     )
     assert "1 removed" in last_line
     assert last_line.endswith("(cocoshard restore undoes this)") == can_be_undone
+
+
+def test_diff_shows_twenty_images_of_a_kind_and_json_has_all(tmp_path, out):
+    source = write_source(tmp_path / "s", coco([image(n) for n in range(23)]))
+    cocoshard.build(source, out)
+    cocoshard.curate(out, rename={"cat": "fox"})
+    lines = CliRunner().invoke(program, ["diff", str(out)]).stdout.splitlines()
+    described = [f"  {n}.jpg (id {n}, train): 1 object relabelled (cat to fox)" for n in range(20)]
+    assert lines[3:] == ["Changed", *described, "  ... and 3 more; --json lists all"]
+    done = CliRunner().invoke(program, ["diff", str(out), "--json"])
+    assert [own["image_id"] for own in json.loads(done.stdout)["images"]] == [*range(23)]
