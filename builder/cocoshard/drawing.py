@@ -89,6 +89,11 @@ class Limits(NamedTuple):
     pixels_decoded: int
     marks: int
 
+    def fitting(self, row: Record, most_scale: float = math.inf) -> tuple[int, int]:
+        """Return the largest size within these limits that has the shape of a row's picture."""
+        scale = min(self.width / row["width"], self.height / row["height"], most_scale)
+        return max(1, round(row["width"] * scale)), max(1, round(row["height"] * scale))
+
 
 class Mark:
     """One object or panoptic segment, in the pixels of its scene."""
@@ -141,16 +146,16 @@ class Mark:
 class Scene:
     """A row's reduced picture and the marks to draw on it."""
 
-    def __init__(self, row: Record, legend: Legend, limits: Limits, enlarge: bool = False) -> None:
+    def __init__(
+        self, row: Record, legend: Legend, limits: Limits, size: tuple[int, int] | None = None
+    ) -> None:
+        """Without a `size`, the scene is as large as the row's picture and the limits allow."""
         self.width, self.height, self._limits = row["width"], row["height"], limits
-        scale = min(
-            limits.width / self.width, limits.height / self.height, math.inf if enlarge else 1
-        )
-        self.size = (max(1, round(self.width * scale)), max(1, round(self.height * scale)))
+        self.size = size or limits.fitting(row, 1)
         # Why the image or the panoptic mask does not decode, by its path.
         self.damage: dict[str, str] = {}
-        # The picture is None if the image is damaged or too large.
-        self.picture = self._decoded(row["image"])
+        # The picture is None if the image is absent, damaged or too large.
+        self.picture = self._decoded(row["image"]) if row["image"] else None
         marks = (Mark(cell, self, legend) for cell in each_object(row["objects"]))
         first = islice(chain(marks, self._segment_marks(row, legend)), limits.marks)
         # The largest come first, so that small things are drawn on top.
@@ -297,7 +302,7 @@ def contact_sheet(
     legend, tiles = Legend.of(class_names, tables or {}), []
     for row in islice(rows, _SHEET_PICTURES):
         with suppress(Exception):  # An illustration is never worth a failed build.
-            scene = Scene(row, legend, _SHEET_LIMITS, enlarge=True)
+            scene = Scene(row, legend, _SHEET_LIMITS, _SHEET_LIMITS.fitting(row))
             if scene.picture is not None:
                 tiles.append(_drawn(scene.picture, scene, legend))
     if not tiles:

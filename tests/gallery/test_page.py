@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 import cocoshard
 from cocoshard.cli.main import program
 from support.sources import annotation, coco, damaged, image, picture, write_files, write_source
+from support.weeks import Shot, write_week
 
 WINDOWS = {"desk": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 720}}
 HOSTILE = "</script><b>&q=#'$(x)"
@@ -110,6 +111,39 @@ def sample_page(shared_dataset, tmp_path_factory):
     return page
 
 
+@pytest.fixture(scope="module")
+def market(tmp_path_factory):
+    """A source with a leak, a lost file, a table and names that repeat, and a page of a part."""
+    folder, files, table = tmp_path_factory.mktemp("market"), {}, "file_name,town\n"
+    for split, count, shade in (("train", 30, 0), ("valid", 24, 40)):
+        numbers = range(1, count + 1)
+        # Every second image has a dog, and every image of validation a cat.
+        records = [annotation(n, n, category_id=3) for n in numbers if n % 2]
+        records += [annotation(100 + n, n) for n in numbers if split == "valid"]
+        data = coco([image(n, f"{n:02}.jpg") for n in numbers], records)
+        files[f"{split}/_annotations.coco.json"] = data
+        files |= {f"{split}/{n:02}.jpg": picture(shade + n) for n in numbers}
+        table += "".join(f"{split}/{n:02}.jpg,{'Goa' if n == 14 else 'Pune'}\n" for n in numbers)
+    files |= {"valid/06.jpg": files["train/03.jpg"], "metadata.csv": table}
+    del files["train/28.jpg"]
+    cocoshard.preview(write_files(folder / "market", files), folder / "market.html", limit=6)
+    return folder / "market.html"
+
+
+@pytest.fixture(scope="module")
+def week(tmp_path_factory):
+    """A page of a week in which a box moved, a class was renamed, and images came and went."""
+    folder = tmp_path_factory.mktemp("week")
+    shots = [Shot(n, (("cat", 1), ("dog", 10))) for n in range(1, 7)]
+    cocoshard.add(folder / "week", write_week(folder / "w1", shots), workers=1)
+    shots = [Shot(1, (("cat", 1), ("dog", 30))), *shots[1:-1]]
+    new = write_week(folder / "w2", [Shot(n) for n in (11, 12, 13)], first_id=21)
+    cocoshard.add(folder / "week", [write_week(folder / "w1", shots), new], workers=1)
+    cocoshard.curate(folder / "week", rename={"cat": "lynx"}, workers=1)
+    cocoshard.preview(folder / "week", folder / "week.html", since=1)
+    return folder / "week.html"
+
+
 def is_phone(tab):
     return tab.viewport_size == WINDOWS["phone"]
 
@@ -120,6 +154,18 @@ def press(tab, selector):
 
 def names_in(tab):
     return tab.locator(".card .name").all_text_contents()
+
+
+def cards_in(tab):
+    return list(zip(names_in(tab), tab.locator(".card .origin").all_inner_texts(), strict=True))
+
+
+def followed(tab, page, advice="#elsewhere code"):
+    """The page that the advice leads to, for the data that lies beside a page."""
+    options, other = shlex.split(tab.text_content(advice)), page.with_name("followed.html")
+    arguments = ["preview", str(page.with_suffix("")), str(other), *options]
+    assert (result := CliRunner().invoke(program, arguments)).exit_code == 0, result.output
+    return other
 
 
 def state_of(tab):
@@ -286,21 +332,46 @@ def test_the_search(visit, street):
     ]:
         tab.fill("#search", query)
         assert names_in(tab) == names
-    assert tab.text_content("#elsewhere") == "No picture here matches"
+    assert "No image has that name" in tab.text_content("#elsewhere")
     tab.fill("#search", "4")
     assert names_in(tab)[0] == "day_04.jpg"
 
 
-def test_the_page_says_how_to_get_an_image_outside_the_sample(visit, street, tmp_path):
-    page, dataset = tmp_path / "page.html", street.with_suffix("")
-    cocoshard.preview(dataset, page, limit=4)
-    tab = visit(page)
-    tab.fill("#search", "day_23.jpg")
+def test_a_search_finds_its_image_or_says_why_not(visit, market):
+    tab = visit(market, q="06.jpg", split="train")
     assert names_in(tab) == []
-    option = shlex.split(tab.text_content("#elsewhere code"))
-    assert CliRunner().invoke(program, ["preview", str(dataset), str(page), *option]).exit_code == 0
-    assert names_in(visit(page)) == ["day_23.jpg"]
-    assert tab.text_content("#curation code") == "--where file_name=day_23.jpg"
+    press(tab, "#elsewhere p:has-text('The filters hide 1 picture') button")
+    assert cards_in(tab) == [("06.jpg", "validation")]
+    assert "2 images have the file_name 06.jpg, and this page has 1" in tab.inner_text("#elsewhere")
+    both = followed(tab, market)
+    for query, reason in [
+        ("train/28.jpg", "missing-image.*28.jpg.*no such file"),
+        ("Delhi", "No image has that name"),
+    ]:
+        tab.fill("#search", query)
+        assert re.search(reason, tab.text_content("#elsewhere"))
+        assert (names_in(tab), tab.locator("#elsewhere code").count()) == ([], 0)
+    tab.fill("#search", "pune")
+    assert len(names_in(tab)) == 6
+    for path, split in (("/data/market/train/06.jpg", "train"), ("valid\\06.jpg", "validation")):
+        assert cards_in(visit(both, q=path)) == [("06.jpg", split)]
+    tab = visit(followed(visit(market, q="goa"), market))
+    assert cards_in(tab) == [("14.jpg", "train"), ("14.jpg", "validation")]
+
+
+def test_a_filter_gives_the_true_count_and_the_way_to_them_all(visit, market, street, tmp_path):
+    tab = visit(market, split="validation", **{"class": "dog"})
+    assert tab.text_content("#elsewhere strong") == "12 images with dog in validation"
+    assert is_in_sight(tab, "#elsewhere code")
+    tab = visit(followed(tab, market))
+    assert cards_in(tab) == [(f"{n:02}.jpg", "validation") for n in range(1, 25, 2)]
+    assert not tab.is_visible("#elsewhere")
+    # A page that was asked for one source already needs only a higher limit.
+    cocoshard.preview(
+        street.with_suffix(""), tmp_path / "day.html", where="source_name=day", limit=2
+    )
+    tab = visit(tmp_path / "day.html", source="day")
+    assert tab.text_content("#elsewhere code") == "--where source_name=day --limit 43"
 
 
 def test_the_filters(visit, shared_sample, sample_page, street):
@@ -343,6 +414,33 @@ def test_each_problem_names_its_picture_and_opens_it(visit, street):
         press(tab, "#close")
         expect(tab.locator(link)).to_be_focused()
     assert re.search("day_41.jpg.*has no picture", tab.text_content("details:has-text('missing')"))
+
+
+def test_a_leak_is_shown_with_both_pictures(visit, market):
+    pair = [("03.jpg", "train"), ("06.jpg", "validation")]
+    tab = visit(market)
+    assert cards_in(tab)[:2] == pair
+    assert all(is_in_sight(tab, f".card:nth-child({n}) .origin") for n in (1, 2))
+    press(tab, "#tabs [data-view=problems]")
+    links = tab.locator("details:has-text('image-in-two-splits') .picture-link:has(img)")
+    assert [tuple(text.split()) for text in links.all_inner_texts()] == pair
+    assert "re-encoded copies in two splits were not looked for" in tab.text_content(".lead")
+
+
+def test_each_step_through_the_problems_selects_its_object(visit, tmp_path):
+    records = [annotation(1, 1), annotation(2, 2)]
+    records += [annotation(n, n // 2, bbox=OUTSIDE, category_id=3) for n in (3, 4, 5)]
+    cocoshard.preview(write_source(tmp_path / "s", coco(annotations=records)), tmp_path / "p.html")
+    tab = visit(tmp_path / "p.html", **{"class": "cat"})
+    assert tab.locator(".card .suspect:not(.dimmed)").count() == 3
+    press(tab, "#tabs [data-view=problems]")
+    press(tab, ".picture-link")
+    for step, number in enumerate((3, 4, 5, 3)):
+        assert tab.text_content("#position") == f"{step % 3 + 1} of 3 · train"
+        assert tab.text_content(".object[aria-pressed=true]").endswith(f"id {number}")
+        assert tab.locator("#stage .mark:not(.dimmed)").count() == 1
+        assert tab.locator("#stage .suspect.lit:not(.dimmed)").count() == 1
+        press(tab, "#next")
 
 
 def test_a_problem_without_room_for_its_picture_still_names_it(visit, tmp_path):
@@ -514,6 +612,69 @@ def test_focus_follows_the_viewer(way, visit, sample_page):
     assert is_in_sight(tab, ":focus")
 
 
+def test_keys_move_a_zoomed_picture_and_scroll_to_its_cells(visit, street):
+    tab = visit(street, image="train/1")
+    assert not is_in_sight(tab, "#facts dd")
+    for key, place in (("End", "#facts dd"), ("Home", "#facts h3")):
+        tab.keyboard.press(key)
+        assert is_in_sight(tab, place)
+    tab.keyboard.press("ArrowDown")
+    assert tab.locator("#facts").evaluate("(facts) => facts.scrollTop") > 0
+    for key in "+++":
+        tab.keyboard.press(key)
+    before = np.array(on_screen(tab, 0, 0))
+    for key in ("ArrowRight", "ArrowUp"):
+        tab.keyboard.press(key)
+    assert np.sign(on_screen(tab, 0, 0) - before).tolist() == [-1, 1]
+    assert tab.text_content("#name") == "day_01.jpg"
+
+
+# Since an earlier version
+
+
+def lefts_in(tab, frames):
+    """For each frame: its name, and the x of each box that is not faded, in its 40 pixels."""
+    found = []
+    for frame in tab.locator(frames).all():
+        whole = frame.locator("img").bounding_box()
+        boxes = frame.locator(".mark:not(.same) .boxes").evaluate_all(RECTANGLES)
+        lefts = [round((box["x"] - whole["x"]) * 40 / whole["width"]) for box in boxes]
+        found.append((frame.locator(".side").inner_text(), lefts))
+    return found
+
+
+def test_a_week_s_work_has_the_earlier_boxes_beside_the_new(visit, week):
+    tab = visit(week)
+    totals = [text.split() for text in tab.locator("#totals div").all_inner_texts()]
+    assert dict(totals) == {"added": "3", "changed": "1", "removed": "1", "problems": "0"}
+    added = [(f"IMG_00{n}.png", "train · w2") for n in (21, 22, 23)]
+    assert cards_in(tab) == [("IMG_0001.png", "train · w1"), *added]
+    moved = [("Before", [10]), ("Now", [30])]
+    assert (lefts_in(tab, ".card.changed .frame"), overlaps(tab, ".frame")) == (moved, [])
+    press(tab, ".card")
+    assert (lefts_in(tab, ".pane"), overlaps(tab, ".pane")) == (moved, [])
+    assert tab.locator(".pane .labels.same").all_text_contents() == ["lynx", "lynx"]
+    assert "1 object added (dog)" in tab.text_content("#facts")
+    press(tab, "#zoom-in")
+    assert lefts_in(tab, ".pane") == moved
+    assert len({box["width"] for box in tab.locator(".pane img").evaluate_all(RECTANGLES)}) == 1
+    press(tab, "#next")
+    assert tab.locator(".pane").count() == 1
+    press(tab, "#close")
+    tab.select_option("#change", "added")
+    assert cards_in(tab) == added
+
+
+def test_a_week_that_is_too_long_or_empty(visit, week, tmp_path):
+    cocoshard.preview(week.with_suffix(""), page := tmp_path / "page.html", since=1, limit=2)
+    tab = visit(followed(visit(page, source="w2"), week))
+    assert names_in(tab) == ["IMG_0021.png", "IMG_0022.png", "IMG_0023.png"]
+    cocoshard.preview(week.with_suffix(""), page, since=2)
+    for view in ("problems", "charts", ""):
+        assert not re.search("NaN|undefined|null|false", visit(page, view=view).inner_text("body"))
+    assert tab.inner_text("#elsewhere") == "No image was added or changed since version 2"
+
+
 # Whatever the data holds
 
 
@@ -521,7 +682,7 @@ def test_hostile_text_stays_text(visit, tmp_path):
     name, tag = "<!--<script>$data.jpg", "<img src=x onerror=alert(1)>"
     caption = {"id": 1, "image_id": tag, "caption": tag + "\u2028\ud800"}
     images = [image(tag, name, **{HOSTILE: tag}), image("2")]
-    data = coco(images, [annotation(tag, tag, bbox=OUTSIDE), caption])
+    data = coco(images, [annotation(tag, tag, bbox=OUTSIDE), annotation("2", "2"), caption])
     data["categories"][0]["name"] = HOSTILE
     cocoshard.preview(write_source(tmp_path / "<b>", data), page := tmp_path / "page.html", limit=1)
     tab = visit(page, view="charts")
@@ -535,7 +696,8 @@ def test_hostile_text_stays_text(visit, tmp_path):
     assert tab.text_content("#facts").count(tag) == 5
     assert (tab.locator("b").count(), tab.locator("script").count()) == (0, 2)
     visit(page, q=HOSTILE)
-    assert shlex.split(tab.text_content("#elsewhere code")) == ["--where", f"category={HOSTILE}"]
+    options = ["--where", f"category={HOSTILE}", "--limit", "2"]
+    assert shlex.split(tab.text_content("#elsewhere code")) == options
     assert (tab.input_value("#search"), tab.locator("b").count()) == (HOSTILE, 0)
 
 

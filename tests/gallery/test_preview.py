@@ -93,12 +93,19 @@ def test_a_dataset_and_a_page_on_s3(shared_sample, bucket):
     cocoshard.build(shared_sample, f"{url}/coco", **options)
     result = cocoshard.preview(f"{url}/coco", f"{url}/page.html", limit=5, **options)
     assert result.pictures == bucket.fs.cat(f"{bucket.name}/page.html").count(b"image/jpeg") == 5
+    cocoshard.curate(f"{url}/coco", classes=["star"], workers=1, **options)
+    result = cocoshard.preview(f"{url}/coco", f"{url}/page.html", since=1, limit=2, **options)
+    assert result.pictures == bucket.fs.cat(f"{bucket.name}/page.html").count(b'"earlier":') == 2
 
 
 def test_a_dataset_on_the_hub(shared_dataset, page, tmp_path):
     with hub_server() as hub, hub_client(hub, tmp_path) as client:
         client.push(shared_dataset, "acme/shapes")
         assert client.preview("acme/shapes", page).pictures == 40
+        client.tag("hf://datasets/acme/shapes", "monday")
+        client.add("hf://datasets/acme/shapes", write_week(tmp_path / "w", [Shot(1)]), workers=1)
+        for since in (1, "monday"):
+            assert client.preview("acme/shapes", page, since=since).pictures == 1
     assert '"title":"shapes"' in page.read_text("utf-8")
 
 
@@ -144,6 +151,7 @@ def test_a_large_source_is_sampled_unless_strict(long_source, tmp_path, page):
     [split] = data_of(long_source, page, limit=4)["splits"]
     assert split["rows"] == 200
     assert 4 < split["scanned"] < 25
+    assert split["classes"] == {"0": 199, "1": 1}
     page.unlink()
     with pytest.raises(CocoshardError, match="doubtful-box"):
         cocoshard.preview(long_source, page, limit=4, strict=True)
@@ -360,6 +368,110 @@ def test_a_file_name_that_nearly_fits_is_put_right(shared_sample, shared_dataset
     for path, name in ((shared_sample, "val/0027.png"), (shared_dataset, "27.jpg")):
         with pytest.raises(CocoshardError, match=r"Did you mean '0027\.jpg'\?"):
             cocoshard.preview(path, page, where=f"file_name={name}")
+
+
+# Leaks, and the images that are not on the page
+
+
+def test_a_leak_is_found_in_a_source_and_in_its_dataset(tmp_path, page, out):
+    shots = [Shot(n, split="train") for n in range(20)]
+    shots += [Shot(n, split=split) for split in ("valid", "test") for n in (50, len(split) + 60)]
+    source = write_week(tmp_path / "w", [*shots, Shot(13, split="test")])
+    cocoshard.build(source, out, workers=1)
+    cocoshard.add(tmp_path / "added", source, workers=1)
+    for path in (source, out, tmp_path / "added"):
+        links = links_of(data_of(path, page, limit=8))
+        names = sorted(name for (name,) in links["image-in-two-splits"])
+        assert names == [f"IMG_{n:04}.png" for n in (14, 21, 23, 25)]
+
+
+@pytest.mark.parametrize("are_sizes_alike", [False, True])
+def test_a_large_source_finds_a_leak_or_says_that_it_could_not(are_sizes_alike, tmp_path, page):
+    shots = [Shot(n, split="valid" if n > 30 else "train") for n in range(60)]
+    source = write_week(tmp_path / "w", [*shots, Shot(21, split="valid")])
+    for path in source.glob("*/*.png"):
+        number = int(path.stem[4:])
+        os.truncate(path, 10_000_000 + (0 if are_sizes_alike or number in (22, 61) else number))
+    data = data_of(source, page, limit=4)
+    assert (data["isAllChecked"], data["areAllCompared"]) == (False, not are_sizes_alike)
+    if not are_sizes_alike:
+        assert links_of(data) == {"image-in-two-splits": [("IMG_0022.png",), ("IMG_0061.png",)]}
+
+
+# Since an earlier version
+
+
+def changes_in(data):
+    """By name: each picture's classes and boxes' x, as they were and as they are."""
+    names = {int(n): own["name"] for n, own in (data["classes"] | data["earlierClasses"]).items()}
+
+    def objects(marks):
+        return marks and sorted((names[mark["label"]], mark["box"][0]) for mark in marks)
+
+    return {p["name"]: (objects(p.get("earlier")), objects(p["marks"])) for p in data["pictures"]}
+
+
+@pytest.mark.parametrize("way", ["curate", "swap", "merge", "export", "indices"])
+def test_a_rename_hides_no_change_and_is_none(way, tmp_path, page, out):
+    def week(cat, last):
+        shots = [Shot(n, ((cat, 1), ("dog", 10))) for n in range(5)]
+        return write_week(tmp_path / "w", [*shots, Shot(5, ((last, 20),))])
+
+    cocoshard.add(out, week("cat", "cat"), workers=1, format="arrow" if way == "swap" else None)
+    cocoshard.add(out, week("lynx" if way == "export" else "cat", "dog"), workers=1)
+    options, change = {
+        "curate": ({"rename": {"cat": "lynx"}}, ("lynx", "dog")),
+        "swap": ({"rename": {"cat": "dog", "dog": "cat"}}, ("dog", "cat")),
+        "merge": ({"rename": {"cat": "dog"}}, None),
+        "export": ({}, ("lynx", "dog")),
+        "indices": ({"classes": ["dog", "cat"]}, ("cat", "dog")),
+    }[way]
+    if options:
+        cocoshard.curate(out, workers=1, **options)
+    wanted = {"IMG_0006.png": ([(change[0], 20)], [(change[1], 20)])} if change else {}
+    assert changes_in(data_of(out, page, since=1)) == wanted
+
+
+def test_a_class_that_is_divided_or_dropped_is_a_change(tmp_path, page, out):
+    cocoshard.build(write_week(tmp_path / "w", [Shot(n) for n in range(7)]), out, workers=1)
+    shots = [Shot(n, (("lynx" if n < 3 else "puma", 1),)) for n in range(6)]
+    cocoshard.build(write_week(tmp_path / "w", [*shots, Shot(6, ())]), out, workers=1)
+    found = changes_in(data_of(out, page, since=1))
+    assert (len(found), found["IMG_0007.png"]) == (7, ([("cat", 1)], []))
+
+
+def test_a_change_to_every_image_crowds_out_no_other(tmp_path, page, out):
+    cocoshard.add(out, write_week(tmp_path / "w", [Shot(n) for n in range(30)]), workers=1)
+    shots = [Shot(n, (("cat", 2 if n == 13 else 1),), cells={"day": n}) for n in range(30)]
+    cocoshard.add(out, write_week(tmp_path / "w", shots), workers=1)
+    assert changes_in(data_of(out, page, since=1, limit=2))["IMG_0014.png"][1] == [("cat", 2)]
+
+
+def test_since_counts_what_went_and_shows_nothing_of_what_was_erased(tmp_path, page, out):
+    shots = [Shot(n, (("cat", 39 if n == 3 else 1),)) for n in range(5)]
+    cocoshard.add(out, write_week(tmp_path / "w", shots), workers=1, bbox_format="xywh")
+    cocoshard.tag(out, "monday")
+    shots = [Shot(0, (("cat", 2),)), Shot(1, (("cat", 39),)), *shots[2:4], Shot(8, ()), Shot(9)]
+    cocoshard.add(out, write_week(tmp_path / "w", shots), workers=1)
+    cocoshard.remove(out, image=["IMG_0001.png", "IMG_0006.png"], erase=True, workers=1)
+    cocoshard.move(out, to="test", image="IMG_0003.png", workers=1)
+    arguments = ["preview", str(out), str(page), "--since", "monday", "--json"]
+    result = json.loads(CliRunner().invoke(program, arguments).stdout)
+    assert result["problems"] == {"doubtful-box": 1}
+    assert result["changes"] == {"added": 1, "removed": 1, "changed": 1, "moved": 1}
+    assert set(re.findall(r"IMG_\d+", page.read_text("utf-8"))) == {"IMG_0002", "IMG_0005"}
+
+
+def test_what_since_refuses(shared_sample, shared_dataset, page):
+    for path, options, message in [
+        (shared_sample, {"since": 1}, "is a source"),
+        (shared_dataset, {"since": 7}, "has no version 7"),
+        (shared_dataset, {"since": "paper"}, "has no tag 'paper'"),
+        (shared_dataset, {"since": 1, "min_box": 5}, "only --where"),
+    ]:
+        with pytest.raises(CocoshardError, match=message):
+            cocoshard.preview(path, page, **options)
+    assert not page.exists()
 
 
 # The contact sheet

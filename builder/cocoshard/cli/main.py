@@ -314,6 +314,9 @@ def check(**options: Any) -> None:
 @click.option(
     "--limit", type=int, default=120, metavar="N", help="The most images to show. [default: 120]"
 )
+@click.option(
+    "--since", metavar="VERSION", help="Show what was added or changed after this number or tag."
+)
 @curation_options
 @source_options
 @common_options
@@ -325,6 +328,7 @@ def preview(**options: Any) -> None:
     \b
     Example:
       cocoshard preview my-coco preview.html
+      cocoshard preview my-dataset week.html --since 3
     """
     result = cocoshard.preview(**options)
     show(result, reports.preview(result))

@@ -95,6 +95,11 @@ def check(result: cocoshard.CheckResult, decode: bool) -> Iterator[str]:
 
 def preview(result: cocoshard.PreviewResult) -> Iterator[str]:
     yield f"Wrote {result.page} ({human_size(result.size)})"
+    if result.summary:
+        yield f"  {result.summary}"
+    if not result.pictures:
+        yield "  No image to show"
+        return
     yield f"  {counted(result.pictures, 'picture')} of {_rows(result.rows)}"
     yield f"  {_problems(result.problems)}"
 

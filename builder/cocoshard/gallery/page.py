@@ -9,39 +9,47 @@ import io
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.resources import files
+from itertools import chain
 from string import Template
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from cocoshard.base.options import worker_count
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, Problem, image_of
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, ImageKey, Problem
 from cocoshard.base.progress import progress
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, id_text
 from cocoshard.base.workers import map_ahead
 from cocoshard.drawing import MASK_OPACITY, MOST_PIXELS, Limits, Mark, Scene, colour_of
-from cocoshard.gallery.contents import SIZE_EDGES, Contents, undecodable
+from cocoshard.gallery.contents import SIZE_EDGES, Contents, Shown, undecodable
 from cocoshard.rows.arrays import OBJECT_LISTS
 from cocoshard.rows.columns import ROW_COLUMNS, SOURCE_NAME
 from cocoshard.rows.records import RowExtra
+from cocoshard.rows.scrubbing import Scrubber
 
 # Every page has this near its top, and a file that has it is safe to replace.
 SIGNATURE = b'<meta name="generator" content="cocoshard">'
 
+MOST_PICTURES = 2000
+
 _STYLES = ("page", "pictures", "reports")
 # These files become one script, in this order.
-_SCRIPTS = ("base", "state", "scene", "grid", "stage", "viewer", "problems", "charts", "page")
+_SCRIPTS = "base state scene search advice grid stage viewer problems charts page".split()
 _MOST_PROBLEMS = 100
+# Images that were left out are listed for the search, which has no other way to explain them.
+_MOST_LEFT_OUT = 5000
 _LIMITS = Limits(width=800, height=640, pixels_decoded=MOST_PIXELS, marks=500)
 # Someone who asks for a few images by name wants to look closely.
 _CLOSE_UP = _LIMITS._replace(width=2000, height=2000)
 _MOST_CLOSE_UPS = 10
 _MOST_THREADS = 4
 _LONGEST_TEXT = 1000
+# `--where` takes these for a row's split and classes, unless a column has the name.
+_OPTION_WORDS = {"split", "category"}
 _OF_AN_OBJECT = (
     Code.DOUBTFUL_BOX,
     Code.DOUBTFUL_MASK,
@@ -53,15 +61,19 @@ _OF_AN_OBJECT = (
 class Picture(NamedTuple):
     """A row as the page shows it."""
 
+    key: ImageKey
     record: Record
     # The row's problems, each with the places of the marks that it is about.
     problems: dict[Problem, list[int]]
 
 
-def render(contents: Contents, pictures: Sequence[Picture], is_dataset: bool) -> bytes:
-    """Return the page as one HTML file."""
+def render(
+    contents: Contents, pictures: Sequence[Picture], is_dataset: bool, since: Record | None
+) -> bytes:
+    """Return the page as one HTML file. `since` is what it says of an earlier version."""
     script = '"use strict";\n' + _assets(_SCRIPTS, "js")
-    data = json.dumps(_data(contents, pictures, is_dataset), separators=(",", ":"), allow_nan=False)
+    whole = _data(contents, pictures) | {"isDataset": is_dataset, "since": since}
+    data = json.dumps(whole, separators=(",", ":"), allow_nan=False)
     page = Template(_assets(["page"], "html")).substitute(
         style=_assets(_STYLES, "css"),
         script=script,
@@ -76,24 +88,29 @@ def _assets(names: Sequence[str], ending: str) -> str:
     return "\n".join(folder.joinpath(f"{name}.{ending}").read_text("utf-8") for name in names)
 
 
-def _data(contents: Contents, pictures: Sequence[Picture], is_dataset: bool) -> Record:
+def _data(contents: Contents, pictures: Sequence[Picture]) -> Record:
     names = contents.legend.names
-    scanned = Counter(candidate.split for candidate in contents.candidates)
     used = {label for counts in contents.classes.values() for label in counts}
+    earlier = {mark["label"] for own in pictures for mark in own.record.get("earlier") or ()}
+
+    def classes(labels: Iterable[int]) -> Record:
+        return {str(n): {"name": _text(names[n]), "colour": _css(n)} for n in sorted(labels)}
+
     return {
         "title": _title(contents.location),
-        "isDataset": is_dataset,
-        "isAllCounted": contents.is_all_counted,
+        "isAllChecked": contents.is_all_checked,
+        "areAllCompared": contents.are_all_compared,
         "curation": _text(" ".join(flag for step in contents.curation for _, flag in step.flags())),
-        "sources": list(map(_text, contents.sources)),
-        "classes": {n: {"name": _text(names[n]), "colour": _css(n)} for n in sorted(used)},
+        **_elsewhere(contents, len(pictures)),
+        "classes": classes(used),
+        "earlierClasses": classes(earlier - used),
         "emptyClasses": [_text(name) for n, name in enumerate(names) if n not in used],
         "hasSegments": contents.has_segments,
         "splits": [
             {
                 "name": split,
                 "rows": rows,
-                "scanned": scanned[split],
+                "scanned": contents.scanned[split],
                 "classes": dict(sorted(contents.classes.get(split, {}).items())),
                 "sizes": [[*key, count] for key, count in sorted(contents.sizes[split].items())],
             }
@@ -103,6 +120,31 @@ def _data(contents: Contents, pictures: Sequence[Picture], is_dataset: bool) -> 
         "maskOpacity": round(MASK_OPACITY / 255, 2),
         "problems": _problems(contents, pictures),
         "pictures": [picture.record for picture in pictures],
+    }
+
+
+def _elsewhere(contents: Contents, shown: int) -> Record:
+    """Return what it takes to count the images that are not on the page, and to ask for them."""
+    steps, is_whole = contents.curation, shown == sum(contents.rows.values())
+    clean = Scrubber().value if any(step.scrub for step in steps) else lambda value: value
+    columns = dict(contents.census.values())
+    # `--where` would add to these columns' values and not narrow them, or take another column.
+    taken = {own.column for step in steps for own in step.where if own.operator == "="}
+    if not contents.has_own_splits:
+        taken.add("split")
+    return {
+        "mostPictures": MOST_PICTURES,
+        "doubtful": len({*contents.doubtful, *chain(*map(contents.images_of, contents.problems))}),
+        "census": [
+            [split, None if source is None else _cell(source), change, label, count]
+            for (split, source, change, label), count in contents.census.images.items()
+        ],
+        "values": [
+            [_text(name), own and [(_cell(clean(value)), count) for value, count in own]]
+            for name, own in columns.items()
+            if not (is_whole or name in _OPTION_WORDS)
+        ],
+        "notToAsk": sorted(map(_text, taken | (columns.keys() & _OPTION_WORDS))),
     }
 
 
@@ -120,31 +162,30 @@ def _problems(contents: Contents, pictures: Sequence[Picture]) -> list[Record]:
             links[problem].append([number, *marks[:1]])
     for problem in contents.problems:
         by_code[problem.code].append(problem)
+    absent = contents.file_names.keys() - {picture.key for picture in pictures}
 
     def example(problem: Problem) -> Record:
-        key, label = image_of(problem), contents.class_of(problem)
-        name = contents.file_names.get(key) if key else None
+        label, keys = contents.class_of(problem), contents.images_of(problem)
         return {
             "file": _text(f"{problem.source}/{problem.file}" if problem.source else problem.file),
             "message": _text(problem.message),
             # Each is a picture's place, and that of its object if the problem has one.
             "pictures": links.get(problem, []),
-            "image": name and _text(name),
+            # The names of its images, unless the page has them all.
+            "images": [_text(contents.file_names[k]) for k in keys if not absent.isdisjoint(keys)],
             "class": None if label is None else _text(contents.legend.names[label]),
         }
 
-    return [
-        {
+    def group_of(code: str, problems: list[Problem]) -> Record:
+        most = _MOST_LEFT_OUT if code in LEAVES_IMAGE_OUT else _MOST_PROBLEMS
+        return {
             "code": code,
-            "count": len(group),
+            "count": len(problems),
             "leavesImageOut": code in LEAVES_IMAGE_OUT,
-            "examples": [
-                example(problem)
-                for problem in sorted(group, key=lambda p: p not in links)[:_MOST_PROBLEMS]
-            ],
+            "examples": list(map(example, sorted(problems, key=lambda p: p not in links)[:most])),
         }
-        for code, group in sorted(by_code.items(), key=lambda item: -len(item[1]))
-    ]
+
+    return [group_of(*item) for item in sorted(by_code.items(), key=lambda item: -len(item[1]))]
 
 
 def _css(label: int) -> str:
@@ -152,8 +193,9 @@ def _css(label: int) -> str:
 
 
 def draw(contents: Contents) -> list[Picture]:
-    """Return the chosen rows as small JPEGs with their marks, the doubtful ones first.
+    """Return the chosen rows as small JPEGs with their marks.
 
+    The doubtful ones come first, a copy beside its original, and then those that have changed.
     The problems that come to light as the images are decoded join those of `contents`.
     """
     count = len(contents.chosen)
@@ -161,18 +203,25 @@ def draw(contents: Contents) -> list[Picture]:
     one = partial(_picture, contents, _CLOSE_UP if is_close_up else _LIMITS)
     threads, pictures, known = min(worker_count(None), _MOST_THREADS), [], set(contents.problems)
     with progress("Drawing", count) as advance:
-        for picture in map_ahead(
-            one, contents.shown(), threads, lambda s: len(s[1]["image"]["bytes"])
-        ):
+        rows = contents.shown()
+        for picture in map_ahead(one, rows, threads, lambda own: len(own.row["image"]["bytes"])):
             pictures.append(picture)
             contents.problems += [problem for problem in picture.problems if problem not in known]
             advance(1)
-    return sorted(pictures, key=lambda picture: not picture.problems)
+    places = {picture.key: place for place, picture in enumerate(pictures)}
+
+    def order(picture: Picture) -> tuple[bool, bool, int]:
+        twins = (contents.twins.get(problem) for problem in picture.problems)
+        first = min(places[key] for key in (picture.key, *twins) if key in places)
+        return not picture.problems, "earlier" not in picture.record, first
+
+    return sorted(pictures, key=order)
 
 
-def _picture(contents: Contents, limits: Limits, shown: tuple[str, Record]) -> Picture:
-    split, row = shown[0], _with_own_ids(shown[1])
+def _picture(contents: Contents, limits: Limits, shown: Shown) -> Picture:
+    split, row = shown.split, _with_own_ids(shown.row)
     scene, key = Scene(row, contents.legend, limits), contents.key_of(split, row)
+    has_ids = contents.has_own_ids(key)
     known = contents.doubtful.get(key, [])
     is_known = any(problem.code == Code.UNDECODABLE_IMAGE for problem in known)
     found = [undecodable(key, path, why) for path, why in scene.damage.items() if not is_known]
@@ -185,12 +234,13 @@ def _picture(contents: Contents, limits: Limits, shown: tuple[str, Record]) -> P
         "split": split,
         "id": _text(row["image_id"]),
         "name": _text(row["file_name"]),
+        "path": _text(row["image"]["path"] or ""),
         "sourceName": None if row.get(SOURCE_NAME) is None else _cell(row[SOURCE_NAME]),
         "pixels": [row["width"], row["height"]],
         "size": scene.size,
         "source": scene.picture and _uri(scene.picture, "JPEG", quality=80),
         "isDamaged": row["image"]["path"] in scene.damage,
-        "marks": [_mark(mark, place in suspects) for place, mark in enumerate(scene.marks)],
+        "marks": [_mark(mark, has_ids, n in suspects) for n, mark in enumerate(scene.marks)],
         "isCut": len(scene.marks) == limits.marks < labels.total(),
         "classes": labels,
         "captions": [_text(caption) for caption in row.get("captions") or () if caption],
@@ -201,7 +251,11 @@ def _picture(contents: Contents, limits: Limits, shown: tuple[str, Record]) -> P
         ],
         "problems": [[p.code, _text(p.message)] for p in list(problems)[:_MOST_PROBLEMS]],
     }
-    return Picture(record, problems)
+    if shown.earlier:
+        before = Scene(shown.earlier, contents.legend, limits, scene.size)
+        record["earlier"] = [_mark(mark, False, False) for mark in before.marks]
+        record["details"] = list(map(_text, shown.details))
+    return Picture(key, record, problems)
 
 
 def _with_own_ids(row: Record) -> Record:
@@ -217,9 +271,9 @@ def _marks_of(problem: Problem, marks: Sequence[Mark], contents: Contents) -> li
     return [n for n, mark in enumerate(marks) if mark.label == label]
 
 
-def _mark(mark: Mark, is_doubtful: bool) -> Record:
+def _mark(mark: Mark, has_id: bool, is_doubtful: bool) -> Record:
     parts = {
-        "id": _text(mark.id),
+        "id": has_id and _text(mark.id),
         "extent": mark.box and " × ".join(f"{round(side, 0):g}" for side in mark.extent),
         "isCrowd": mark.is_crowd,
         "isDoubtful": is_doubtful,

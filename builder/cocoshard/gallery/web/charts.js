@@ -4,7 +4,6 @@
 const MOST_CLASSES = 500;
 const SIZE_KINDS = ["small", "medium", "large"];
 
-const isCounted = (split) => data.isAllCounted || split.scanned === split.rows;
 const countsOf = (label) => data.splits.map((split) => split.classes[label] ?? 0);
 
 function tableOf(corner, columns, rows) {
@@ -14,9 +13,8 @@ function tableOf(corner, columns, rows) {
 
 function showSplits() {
   const rows = data.splits.map((split) => {
-    const more = isCounted(split) ? "" : "+";
-    const counts = [objectsIn(split), Object.keys(split.classes).length].map((count) => number(count) + more);
-    const cells = [number(split.rows), ...counts].map((count) => html("td", {}, count));
+    const counts = [split.rows, objectsIn(split), Object.keys(split.classes).length];
+    const cells = counts.map((count) => html("td", {}, number(count)));
     return html("tr", {}, html("th", { scope: "row" }, split.name), cells);
   });
   show("splits", tableOf("Split", ["Images", "Objects", "Classes"], rows));
@@ -34,7 +32,7 @@ function showBalance(most = MOST_CLASSES) {
   const cell = (count, split) => {
     const share = shareOf(count, split);
     const bar = html("i", { style: `--share:${count ? `max(2px,${percent(share / widest)})` : 0}` });
-    const isLacking = !count && totals[split] && isCounted(data.splits[split]);
+    const isLacking = !count && totals[split] && !data.since;
     const attributes = { class: isLacking ? "none" : "", title: `${percent(share)} of the split` };
     return html("td", attributes, html("div", { class: "bar" }, html("span", {}, number(count)), html("div", {}, bar)));
   };
@@ -48,7 +46,7 @@ function showBalance(most = MOST_CLASSES) {
   };
   const counting = data.hasSegments ? "Objects, or else segments," : "Objects";
   const bars = data.splits.length > 1 ? " A bar is the class's share of its split." : "";
-  show("balance-note", `${counting} in ${coverage(data.isAllCounted)}.${bars}`);
+  show("balance-note", `${counting} in ${coverage(true)}.${bars}`);
   show(
     "balance",
     rows.length > 0 && tableOf("Class", data.splits.map((split) => split.name), rows),
@@ -61,7 +59,7 @@ function showBalance(most = MOST_CLASSES) {
 
 function showEmptyClasses(most = MOST_CLASSES) {
   const { length } = data.emptyClasses;
-  const where = data.isAllCounted ? "" : " in those images";
+  const where = data.since ? " in those images" : "";
   const title = `The label map also has ${counted(length, "class")} with no object${where}`;
   const names = data.emptyClasses.toSorted(byName).slice(0, most);
   const showAll = () => showEmptyClasses(Infinity);

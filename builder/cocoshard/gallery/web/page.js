@@ -3,22 +3,25 @@
 const sectionOf = (view) => byId(view || "pictures");
 
 function showHeader() {
-  const more = data.isAllCounted ? "" : "+";
-  const totals = [
-    [rowCount, "image", "images", ""],
-    [sum(data.splits.map(objectsIn)), "object", data.hasSegments ? "objects and segments" : "objects", more],
-    // Those that have an object, as on the dataset's card. The charts name the others.
-    [Object.keys(data.classes).length, "class", "classes", data.emptyClasses.length ? more : ""],
-    [sum(data.problems.map((problem) => problem.count)), "problem", "problems", more],
-  ];
+  const problems = sum(data.problems.map((problem) => problem.count));
+  const counts = data.since
+    ? ["added", "changed", "removed"].map((change) => [data.since.changes[change], change, change, ""])
+    : [
+        [rowCount, "image", "images", ""],
+        [sum(data.splits.map(objectsIn)), "object", data.hasSegments ? "objects and segments" : "objects", ""],
+        // Those that have an object, as on the dataset's card. The charts name the others.
+        [Object.keys(data.classes).length, "class", "classes", ""],
+      ];
+  const totals = [...counts, [problems, "problem", "problems", data.isAllChecked ? "" : "+"]];
   const figures = totals.map(([total, one, several, sign]) =>
     html("div", {}, html("dt", {}, total === 1 ? one : several), html("dd", {}, number(total) + sign)),
   );
   document.title = `${data.title} · preview`;
-  show("kind", data.isDataset ? "Dataset preview" : "Source preview");
+  show("kind", data.since ? `Changes since ${data.since.name}` : data.isDataset ? "Dataset preview" : "Source preview");
   show("title", data.title);
   show("totals", figures);
-  show("curation", data.curation && ["All that is shown and counted is after ", html("code", {}, data.curation)]);
+  show("since", data.since && `${data.since.summary}.`);
+  show("curation", data.curation && [data.since ? "The page has only the images left by " : "All that is shown and counted is after ", html("code", {}, data.curation)]);
 }
 
 // To just under the bar, if the page is scrolled past that.

@@ -4,31 +4,31 @@
 const MOST_LINKS = 6;
 // A list with more problems than this starts with its groups closed.
 const MOST_OPEN = 30;
+const MOST_LISTED = 100;
 
-// Each picture's links, in the order of the list.
-const problemLinks = new Map();
-let picturesOfProblems = [];
+// Each is a button, with the picture and the object that it opens. They are in the list's order.
+const links = [];
 let followedLink = null;
 
+// The link that the viewer is at. After a reload, only the URL tells.
 function linkTo(picture) {
-  const links = problemLinks.get(picture) ?? [];
-  const link = links.includes(followedLink) ? followedLink : links[0];
-  if (link) link.closest("details").open = true;
-  return link;
+  const own = links.filter((link) => link.picture === picture);
+  return own.includes(followedLink) ? followedLink : (own.find((link) => link.object === state.object) ?? own[0]);
+}
+
+function follow(link, move) {
+  followedLink = link;
+  move({ image: link.picture.key, object: link.object }, "viewer");
 }
 
 function pictureLink([place, object = ""]) {
   const picture = data.pictures[place];
-  const click = () => {
-    followedLink = link;
-    go({ image: picture.key, object: String(object) }, "viewer");
-  };
   const thumbnail = picture.source ? html("img", { src: picture.source, alt: "" }) : html("i", {});
-  const origin = [picture.sourceName, picture.split].filter(Boolean).join(" · ");
-  const words = html("span", {}, html("span", { class: "link" }, picture.name), note(origin));
-  const link = html("button", { class: "picture-link", click }, thumbnail, words);
-  problemLinks.set(picture, [...(problemLinks.get(picture) ?? []), link]);
-  return link;
+  const words = html("span", {}, html("span", { class: "link" }, picture.name), note(originOf(picture)));
+  const button = html("button", { class: "picture-link", click: () => follow(link, go) }, thumbnail, words);
+  const link = { button, picture, object: String(object) };
+  links.push(link);
+  return button;
 }
 
 function classLink(name, ...words) {
@@ -40,20 +40,23 @@ function classLink(name, ...words) {
 }
 
 function waysTo(problem) {
-  const { pictures, image } = problem;
+  const { pictures, images } = problem;
   const hasClass = data.pictures.some((picture) => labelsByName.get(problem.class) in picture.classes);
-  if (pictures.length || hasClass) {
-    const isAll = pictures.length > 0 && pictures.length <= MOST_LINKS;
-    const more = hasClass && !isAll && classLink(problem.class, `Pictures with ${problem.class}`);
-    return [...pictures.slice(0, MOST_LINKS).map(pictureLink), more];
-  }
-  const option = image ? whereOption("file_name", image) : problem.class && whereOption("category", problem.class);
-  const subject = image ? [html("strong", {}, image), " is"] : "Its pictures are";
-  return option ? [note(subject, " not on this page. Run the preview again with ", html("code", {}, option))] : [];
+  const isAll = pictures.length > 0 && pictures.length <= MOST_LINKS;
+  const names = [...new Set(images)];
+  const options = names.map((name) => whereOption("file_name", name));
+  if (problem.class && !hasClass && !names.length) options.push(whereOption("category", problem.class));
+  const subject = images.length === 1 ? [html("strong", {}, names), " is not"] : `Its pictures are not${pictures.length ? " all" : ""}`;
+  const again = ` on this page. Run the preview again${data.since ? " without --since, and" : ""} with `;
+  return [
+    ...pictures.slice(0, MOST_LINKS).map(pictureLink),
+    hasClass && !isAll && classLink(problem.class, `Pictures with ${problem.class}`),
+    options.length > 0 && note(subject, again, html("code", {}, options.join(" "))),
+  ];
 }
 
 function groupOf({ code, count, leavesImageOut, examples }, isOpen) {
-  const items = examples.map((problem) =>
+  const items = examples.slice(0, MOST_LISTED).map((problem) =>
     html(
       "li",
       {},
@@ -69,20 +72,23 @@ function groupOf({ code, count, leavesImageOut, examples }, isOpen) {
 function showProblems() {
   const total = sum(data.problems.map((problem) => problem.count));
   const isOpen = total <= MOST_OPEN || data.problems.length === 1;
-  const caveat = !data.isAllCounted
-    ? `Boxes and image files were checked in ${coverage(false)}. `
-    : data.pictures.length < rowCount && "Only the pictures on this page were decoded. ";
+  const caveats = [
+    !data.isAllChecked && `Boxes and image files were checked in ${coverage(false)}.`,
+    !data.areAllCompared && "Not every image was compared with those of other splits, so there may be leaks.",
+    (data.splits.length > 1 || data.since) && "Resized or re-encoded copies in two splits were not looked for.",
+    data.pictures.length < rowCount && "Only the pictures on this page were decoded.",
+  ].filter(Boolean);
+  const isWhole = data.isAllChecked && data.areAllCompared;
   show("problem-count", total > 0 && number(total));
   show(
     "problems",
     html(
       "div",
       { class: total ? "lead" : "advice" },
-      html("h2", {}, total ? counted(total, "problem") : "No problems found"),
-      note(total ? "Records that were left out or doubted." : "No record was left out or doubted."),
-      caveat && note(caveat, html("code", {}, "cocoshard check --decode"), " does them all."),
+      html("h2", {}, total ? counted(total, "problem") : isWhole ? "No problems found" : "No problems in what was checked"),
+      data.since && note(`Those of the images that were added or changed since ${data.since.name}.`),
+      caveats.length > 0 && note(caveats.join(" "), " ", html("code", {}, "cocoshard check --decode"), " checks everything."),
     ),
     data.problems.map((group) => groupOf(group, isOpen)),
   );
-  picturesOfProblems = [...problemLinks.keys()];
 }

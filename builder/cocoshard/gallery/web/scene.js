@@ -30,11 +30,11 @@ function shapesOf(mark) {
   return shapes;
 }
 
-// Its `groups` are in the order of the picture's marks.
-function sceneOf(picture) {
+// Its `groups` are in the order of its marks. `side` says which version of a changed picture it is.
+function sceneOf(picture, marks = picture.marks, side = "") {
   const [width, height] = picture.size;
-  const groups = picture.marks.map((mark) => {
-    const kinds = ["mark", mark.isCrowd && "crowd", mark.isDoubtful && "suspect"];
+  const groups = marks.map((mark) => {
+    const kinds = ["mark", mark.isCrowd && "crowd", mark.isDoubtful && "suspect", side && (mark.isSame ? "same" : "other")];
     return svg("g", { class: kinds.filter(Boolean).join(" "), style: tint(mark.label) }, shapesOf(mark));
   });
   const why = picture.isDamaged ? "Does not decode" : "Too large to show";
@@ -45,8 +45,14 @@ function sceneOf(picture) {
     svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" }, groups),
     !picture.source && html("span", { class: "absent" }, why),
   );
-  return { picture, element, groups, labels: html("div", { class: "names", "aria-hidden": true }) };
+  const labels = html("div", { class: "names", "aria-hidden": true });
+  const parts = [element, labels, side && html("span", { class: "side" }, side)];
+  return { picture, marks, element, groups, labels, parts };
 }
+
+// The last is the picture as it is now.
+const scenesOf = (picture) =>
+  picture.earlier ? [sceneOf(picture, picture.earlier, "Before"), sceneOf(picture, picture.marks, "Now")] : [sceneOf(picture)];
 
 // A view is a frame's width and height, and the picture's scale and top left corner within it.
 function fitted(picture, width, height) {
@@ -64,10 +70,10 @@ function place(scene, { scale, left, top }) {
 const inView = (mark, view) =>
   (mark.box ?? [...mark.anchor, ...mark.anchor]).map((at, n) => at * view.scale + (n % 2 ? view.top : view.left));
 
-// Doubtful marks, then the largest of each class, then the others.
+// Doubtful marks and those that changed, then the largest of each class, then the others.
 function inLabelOrder(marks) {
   const largest = new Map(marks.toReversed().map((mark) => [mark.label, mark]));
-  const rank = (mark) => (mark.isDoubtful ? 0 : largest.get(mark.label) === mark ? 1 : 2);
+  const rank = (mark) => (mark.isDoubtful ? 0 : (mark.isSame ? 3 : 1) + (largest.get(mark.label) !== mark));
   return marks.filter((mark) => mark.anchor).sort((a, b) => rank(a) - rank(b));
 }
 
@@ -91,20 +97,22 @@ function label(scene, marks, view, { size, most = Infinity }) {
     taken.push({ x, y, width });
     named.add(mark.label);
     const style = `${tint(mark.label)}left:${x}px;top:${y}px;width:${width}px`;
-    labels.push(html("span", { class: "labels clipped", style }, wording(mark)));
+    labels.push(html("span", { class: mark.isSame ? "labels clipped same" : "labels clipped", style }, wording(mark)));
   }
   scene.labels.style.font = font;
   show(scene.labels, labels);
 }
 
 function dim(scene, isWanted) {
-  scene.picture.marks.forEach((mark, n) => scene.groups[n].classList.toggle("dimmed", !isWanted(mark)));
+  scene.marks.forEach((mark, n) => scene.groups[n].classList.toggle("dimmed", !isWanted(mark)));
 }
 
 const isOfChosenClass = (mark) => !state.class || mark.label === chosenLabel();
+// The chosen class fades the others only where its control is in sight, and never a doubtful one.
+const standsOut = (mark) => Boolean(state.view || mark.isDoubtful) || isOfChosenClass(mark);
 
 function wireLayers() {
-  const marks = data.pictures.flatMap((picture) => picture.marks);
+  const marks = data.pictures.flatMap((picture) => [...picture.marks, ...(picture.earlier ?? [])]);
   const used = Object.keys(LAYERS).filter((layer) => marks.some((m) => LAYERS[layer].some((key) => key in m)));
   const toggle = (layer) => amend({ hide: used.filter((own) => isHidden(own) !== (own === layer)).join(" ") });
   const switchOf = (layer) =>

@@ -6,19 +6,28 @@ const ZOOM_STEP = 1.6;
 const [SLIP, REACH, SWIPE] = [8, 14, 60];
 const DOUBLE_TAP_MS = 400;
 
+// How far an arrow key moves a zoomed picture, as a share of what is in sight.
+const KEY_STEP = 0.2;
+
 // `zoom` is 1 where the picture fits, and `centre` is the point of the picture in the middle.
-const stage = { scene: null, view: null, zoom: 1, centre: null, lit: null };
+// A changed picture has two `scenes`, which move together. `scene` is the last.
+const stage = { scenes: [], scene: null, view: null, zoom: 1, centre: null, lit: null };
 
 function setStage(picture) {
-  Object.assign(stage, { scene: sceneOf(picture), zoom: 1, lit: null });
+  const scenes = scenesOf(picture);
+  Object.assign(stage, { scenes, scene: scenes.at(-1), zoom: 1, lit: null });
   stage.centre = picture.size.map((side) => side / 2);
-  show("stage", stage.scene.element, stage.scene.labels);
+  show("stage", scenes.map((scene) => html("div", { class: "pane" }, scene.parts)));
 }
 
 function drawStage() {
-  const { scene, lit } = stage;
-  const { clientWidth: width, clientHeight: height } = byId("stage");
-  if (!scene || !width || !height) return;
+  const { scenes, scene, lit } = stage;
+  const { clientWidth: across, clientHeight: down } = byId("stage");
+  if (!scene || !across || !down) return;
+  // Two versions lie side by side, unless one above the other makes them much larger.
+  const [beside, above] = [fitted(scene.picture, across / 2, down), fitted(scene.picture, across, down / 2)];
+  byId("stage").classList.toggle("stacked", above.scale > 1.25 * beside.scale);
+  const { clientWidth: width, clientHeight: height } = scene.element.parentElement;
   const scale = fitted(scene.picture, width, height).scale * stage.zoom;
   // The picture is centred while it is smaller than the frame, and then leaves no gap.
   stage.centre = [width, height].map((room, axis) => {
@@ -28,17 +37,29 @@ function drawStage() {
   });
   const [left, top] = [width / 2 - stage.centre[0] * scale, height / 2 - stage.centre[1] * scale];
   stage.view = { width, height, scale, left, top };
-  const isWanted = lit ? (mark) => mark === lit : isOfChosenClass;
-  place(scene, stage.view);
-  dim(scene, isWanted);
-  scene.picture.marks.forEach((mark, n) => scene.groups[n].classList.toggle("lit", mark === lit));
-  label(scene, scene.picture.marks.filter(isWanted), stage.view, { size: width < 500 ? 11 : 12 });
+  for (const own of scenes) {
+    const isWanted = own.marks.includes(lit) ? (mark) => mark === lit : standsOut;
+    place(own, stage.view);
+    dim(own, isWanted);
+    own.marks.forEach((mark, n) => own.groups[n].classList.toggle("lit", mark === lit));
+    label(own, own.marks.filter(isWanted), stage.view, { size: width < 500 ? 11 : 12 });
+  }
   byId("screen").classList.toggle("zoomed", stage.zoom > 1);
 }
 
+function pan(across, down) {
+  const { width, height, scale } = stage.view;
+  stage.centre = [across * width, down * height].map((by, axis) => stage.centre[axis] + (KEY_STEP * by) / scale);
+  drawStage();
+}
+
+const paneOf = (scene) => scene.element.parentElement.getBoundingClientRect();
+const sceneAt = ({ clientX, clientY }) =>
+  stage.scenes.findLast((scene) => paneOf(scene).x <= clientX && paneOf(scene).y <= clientY) ?? stage.scenes[0];
+
 // From a place in the window to one in the picture.
-function pointAt({ clientX, clientY }) {
-  const { x, y } = byId("stage").getBoundingClientRect();
+function pointAt({ clientX, clientY }, scene = sceneAt({ clientX, clientY })) {
+  const { x, y } = paneOf(scene);
   const { left, top, scale } = stage.view;
   return [(clientX - x - left) / scale, (clientY - y - top) / scale];
 }
@@ -75,9 +96,9 @@ function isInMask(shape, [x, y]) {
   return pen.getImageData(0, 0, 1, 1).data[3] > 0;
 }
 
-// The place of the smallest mark at a point, by its mask if it shows one; or else of one nearby.
-function markAt(point) {
-  const { picture, groups } = stage.scene;
+// The smallest mark under a pointer, by its mask if it shows one; or else one nearby.
+function markAt(event) {
+  const [{ marks, groups }, point] = [sceneAt(event), pointAt(event)];
   const reach = REACH / stage.view.scale;
   const isOn = (mark, n) => {
     const masks = isHidden("masks") ? [] : all(".masks", groups[n]);
@@ -85,11 +106,10 @@ function markAt(point) {
     if (!masks.length || isTiny) return isInBox(mark, point, 0);
     return (!mark.box || isInBox(mark, point, reach)) && masks.some((shape) => isInMask(shape, point));
   };
-  const found = picture.marks.findLastIndex(isOn);
-  return found < 0 ? picture.marks.findLastIndex((mark) => isInBox(mark, point, reach)) : found;
+  return marks.findLast(isOn) ?? marks.findLast((mark) => isInBox(mark, point, reach));
 }
 
-// `onTap` and `onHover` get a mark's place, or -1. `onSwipe` gets 1 for the next picture, or -1.
+// `onTap` and `onHover` get a mark, if there is one. `onSwipe` gets 1 for the next picture, or -1.
 function wireStage({ onTap, onHover, onSwipe }) {
   const element = byId("stage");
   const fingers = new Map();
@@ -104,7 +124,7 @@ function wireStage({ onTap, onHover, onSwipe }) {
   };
   element.onpointermove = (event) => {
     const before = fingers.get(event.pointerId);
-    if (!before) return onHover(markAt(pointAt(event)));
+    if (!before) return onHover(markAt(event));
     fingers.set(event.pointerId, event);
     isTap &&= distance(first, event) < SLIP;
     const other = [...fingers.values()].find((finger) => finger !== event);
@@ -112,7 +132,7 @@ function wireStage({ onTap, onHover, onSwipe }) {
       // Seen from the finger that rests, the other turns the zoom.
       zoomBy(distance(event, other) / Math.max(1, distance(before, other)), pointAt(other));
     } else if (!isTap) {
-      const [from, to] = [pointAt(before), pointAt(event)];
+      const [from, to] = [pointAt(before, stage.scene), pointAt(event, stage.scene)];
       stage.centre = stage.centre.map((at, axis) => at + from[axis] - to[axis]);
       drawStage();
     }
@@ -125,13 +145,13 @@ function wireStage({ onTap, onHover, onSwipe }) {
       zoomBy(stage.zoom > 1 ? 0 : 3, pointAt(event));
     } else if (isTap) {
       lastTap = event;
-      onTap(markAt(pointAt(event)));
+      onTap(markAt(event));
     } else if (!isPinch && stage.zoom === 1 && Math.abs(across) > Math.max(SWIPE, 2 * Math.abs(down))) {
       onSwipe(-Math.sign(across));
     }
   };
   element.onpointercancel = (event) => fingers.delete(event.pointerId);
-  element.onpointerleave = () => onHover(-1);
+  element.onpointerleave = () => onHover();
   const onWheel = (event) => {
     event.preventDefault();
     // A touchpad's pinch comes as small turns of the wheel, with Ctrl.

@@ -8,13 +8,14 @@ const IS_VALID = {
   split: (value) => data.splits.some((split) => split.name === value),
   class: (value) => labelsByName.has(value),
   source: (value) => sourceNames.has(value),
+  change: (value) => Boolean(data.since) && ["changed", "added"].includes(value),
   doubtful: (value) => value === "1" && data.pictures.some((picture) => picture.problems.length),
   hide: (value) => value.split(" ").every((layer) => Object.hasOwn(LAYERS, layer)),
   order: (value) => ["rarest", "name"].includes(value),
   image: (value) => picturesByKey.has(value),
   object: (value, { image }) => /^\d+$/.test(value) && Number(value) < picturesByKey.get(image)?.marks.length,
 };
-const NO_FILTERS = { q: "", split: "", class: "", source: "", doubtful: "" };
+const NO_FILTERS = { q: "", split: "", class: "", source: "", change: "", doubtful: "" };
 
 let state = {};
 const listeners = [];

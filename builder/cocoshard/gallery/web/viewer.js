@@ -7,17 +7,27 @@ let objectButtons = [];
 const viewedPicture = () => picturesByKey.get(state.image);
 const selectedMark = () => (state.object ? viewedPicture().marks[state.object] : null);
 const select = (place) => amend({ object: place < 0 || String(place) === state.object ? "" : String(place) });
-const detailsOf = (mark) => [mark.extent, `id ${mark.id}`].filter(Boolean).join(" · ");
+const detailsOf = (mark) => [mark.extent, mark.id && `id ${mark.id}`].filter(Boolean).join(" · ");
 
-// The pictures that the arrows step through.
-function neighbours() {
-  const own = state.view === "problems" ? picturesOfProblems : matching;
-  return own.includes(viewedPicture()) ? own : [viewedPicture()];
+// What the arrows step through, and the one that the viewer is at: the problems, or else the cards.
+function stops() {
+  const picture = viewedPicture();
+  const [own, current] = state.view === "problems" ? [links, linkTo(picture)] : [matching, picture];
+  return own.includes(current) ? [own, own.indexOf(current)] : [[picture], 0];
 }
 
 function step(by) {
-  const pictures = neighbours();
-  amend({ image: pictures.at((pictures.indexOf(viewedPicture()) + by) % pictures.length).key, object: "" });
+  const [own, at] = stops();
+  const next = own.at((at + by) % own.length);
+  if (next.button) follow(next, amend);
+  else amend({ image: next.key, object: "" });
+  showPosition();
+}
+
+function showPosition() {
+  const [own, at] = stops();
+  show("position", `${at + 1} of ${number(own.length)} · ${originOf(viewedPicture())}`);
+  byId("previous").hidden = byId("next").hidden = own.length < 2;
 }
 
 function readOut(mark) {
@@ -48,16 +58,17 @@ function objectButton(mark, place) {
 function showFacts(picture) {
   const part = (title, children) => children.length > 0 && [html("h3", {}, title), ...children];
   const ranks = new Map(classesOf(picture).map(([label], rank) => [Number(label), rank]));
-  const rankOf = (mark) => (mark.isDoubtful ? -1 : ranks.get(mark.label));
+  const rankOf = (mark) => (mark.isDoubtful ? -1 : ranks.get(mark.label) + (mark.isSame ? ranks.size : 0));
   const places = [...picture.marks.keys()].sort((a, b) => rankOf(picture.marks[a]) - rankOf(picture.marks[b]));
   const total = sum(Object.values(picture.classes));
   const problem = ([code, message]) => html("p", { class: "warning" }, html("strong", {}, code), " ", message);
-  const own = [["file_name", picture.name], ["image_id", picture.id], ["size", picture.pixels.join(" × ")]];
-  const cells = [...own, ...picture.metadata].map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
+  const changes = picture.details ?? (data.since ? ["The image was added."] : []);
+  const cells = cellsOf(picture).toSpliced(2, 0, ["size", picture.pixels.join(" × ")]).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
   objectButtons = picture.marks.map(objectButton);
   show(
     "facts",
     part("Problems", picture.problems.map(problem)),
+    part(`Since ${data.since?.name}`, changes.map((text) => html("p", {}, text))),
     html("h3", {}, places.length ? counted(picture.isCut ? total : places.length, "object") : "No objects"),
     picture.isCut && note(`The first ${places.length} are drawn and listed.`),
     html("div", { id: "objects" }, places.map((place) => objectButtons[place])),
@@ -68,13 +79,12 @@ function showFacts(picture) {
 }
 
 function showViewer() {
-  const [picture, pictures] = [viewedPicture(), neighbours()];
-  const position = `${pictures.indexOf(picture) + 1} of ${number(pictures.length)}`;
+  const picture = viewedPicture();
+  viewer.classList.toggle("changed", Boolean(picture.earlier));
   setStage(picture);
   show("name", picture.name);
-  show("position", [position, picture.sourceName, picture.split].filter(Boolean).join(" · "));
+  showPosition();
   showFacts(picture);
-  byId("previous").hidden = byId("next").hidden = pictures.length < 2;
   if (!viewer.open) viewer.showModal();
   if (!viewer.contains(document.activeElement)) byId("name").focus();
 }
@@ -82,7 +92,8 @@ function showViewer() {
 // Focus goes to the last picture that was seen, and not to the first that was opened.
 function hideViewer(picture) {
   viewer.close();
-  const target = state.view === "problems" ? linkTo(picture) : cards.get(picture)?.element;
+  const target = state.view === "problems" ? linkTo(picture)?.button : cards.get(picture)?.element;
+  target?.closest("details")?.setAttribute("open", "");
   target?.focus({ preventScroll: true });
   target?.scrollIntoView({ block: "nearest" });
 }
@@ -94,13 +105,30 @@ function showSelection() {
   bringIntoView(selectedMark());
 }
 
+// The arrows move a zoomed picture. Otherwise they step, or scroll what is beside the picture.
+function actionOf({ key }) {
+  const facts = byId("facts");
+  const [across, down] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[key] ?? [];
+  const page = 0.9 * facts.clientHeight;
+  const scroll = { PageUp: -page, PageDown: page, Home: -1e9, End: 1e9 }[key] ?? 40 * down;
+  const button = { "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-fit" }[key];
+  if ((across || down) && stage.zoom > 1) return () => pan(across, down);
+  if (across) return () => step(across);
+  if (scroll) return () => facts.scrollBy(0, scroll);
+  return button && (() => byId(button).click());
+}
+
 function wireViewer() {
-  const onHover = (place) => {
-    const mark = stage.scene.picture.marks[place];
-    stage.scene.groups.forEach((group, n) => group.classList.toggle("hovered", n === place));
+  const onHover = (mark) => {
+    for (const { marks, groups } of stage.scenes) groups.forEach((group, n) => group.classList.toggle("hovered", marks[n] === mark));
     readOut(stage.lit ?? mark);
   };
-  wireStage({ onTap: select, onHover, onSwipe: step });
+  const onTap = (mark) => {
+    select(viewedPicture().marks.indexOf(mark));
+    // An earlier object is not in the list, and can only be named.
+    if (viewedPicture().earlier?.includes(mark)) readOut(mark);
+  };
+  wireStage({ onTap, onHover, onSwipe: step });
   byId("previous").onclick = () => step(-1);
   byId("next").onclick = () => step(1);
   byId("close").onclick = leaveViewer;
@@ -111,11 +139,11 @@ function wireViewer() {
   };
   // A browser may close it without asking.
   viewer.onclose = () => state.image && !viewer.open && leaveViewer();
-  const keys = { ArrowLeft: "previous", ArrowRight: "next", "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-fit" };
   document.addEventListener("keydown", (event) => {
-    if (!viewer.open || !keys[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
+    const action = viewer.open && !(event.altKey || event.ctrlKey || event.metaKey) && actionOf(event);
+    if (!action) return;
     event.preventDefault();
-    byId(keys[event.key]).click();
+    action();
   });
   onChange(["image"], (before) => {
     if (state.image) showViewer();
