@@ -443,6 +443,17 @@ def test_each_step_through_the_problems_selects_its_object(visit, tmp_path):
         press(tab, "#next")
 
 
+def test_a_yolo_problem_is_told_in_its_file_s_terms(visit, tmp_path):
+    labels = "0 0.5 0.5 0.2 0.2\n\n1 0.912345 0.5 0.4 0.2\n"
+    files = {"classes.txt": "cat\ndog\n", "images/a.jpg": picture(), "labels/a.txt": labels}
+    cocoshard.preview(write_files(tmp_path / "yolo", files), tmp_path / "page.html")
+    tab = visit(tmp_path / "page.html", view="problems")
+    told = r"line 3 \('dog'\) has the box \[28.5, 12.0, 16.0, 6.0\].*labels/a.txt"
+    assert re.search(told, tab.text_content("#problems li"))
+    press(tab, ".picture-link")
+    assert tab.text_content("#readout") == "dog 16 × 6"
+
+
 def test_a_problem_without_room_for_its_picture_still_names_it(visit, tmp_path):
     records = [annotation(n, n, bbox=OUTSIDE) for n in range(1, 4)]
     source = write_source(

@@ -318,6 +318,51 @@ def test_a_label_file_leads_to_its_picture(tmp_path, page, out):
         ]
 
 
+def voc_object(name, *corners):
+    box = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
+    tags = "".join(f"<{tag}>{number}</{tag}>" for tag, number in box)
+    return f"<object><name>{name}</name><bndbox>{tags}</bndbox></object>"
+
+
+def shape(label, *points, group=None):
+    return {"label": label, "points": points, "shape_type": "rectangle", "group_id": group}
+
+
+VOC_OBJECTS = (
+    ("cat", 1, 1, 9, 9),
+    ("cat", "?", 1, 9, 9),
+    ("dog", 30.1, 2, 50.4, 9),
+    ("cow", 9, 2, 5, 9),
+)
+SHAPES = [*[shape("cat", [1, 1], [9, 9], group=1)] * 2, shape("dog", [30.1, 2], [50.4, 9])]
+LABEL_FILES = {
+    "line": {
+        "classes.txt": "cat\ndog\n",
+        "a.txt": "\n0 oops\n1 1.00625 0.183333 0.5075 0.233333\n0 0.5 0.5 0.2 0.2\n",
+    },
+    "object": {"a.xml": f"<annotation>{''.join(voc_object(*o) for o in VOC_OBJECTS)}</annotation>"},
+    "shape": {"a.json": {"imagePath": "a.jpg", "shapes": SHAPES}},
+}
+
+
+@pytest.mark.parametrize("noun", LABEL_FILES)
+def test_a_problem_in_a_label_file_has_its_place_and_its_class(noun, tmp_path, page, out):
+    files = {"a.jpg": picture(), "metadata.csv": "file_name,day\nb.jpg,1\n", **LABEL_FILES[noun]}
+    label = next(name for name in LABEL_FILES[noun] if name.startswith("a."))
+    source = write_files(
+        tmp_path / "source", files | {"b.jpg": picture(2)[:-40], f"b{label[1:]}": files[label]}
+    )
+    told = CliRunner().invoke(program, ["build", str(source), str(out)]).stderr
+    assert f"{label}: {noun} 3 ('dog') has the box [30.1, 2.0, 20.3, 7.0], which goes past" in told
+    assert "metadata-missing-row" in told and "unreadable-image" in told
+    assert not re.search(r"\d{7}", told.replace(str(tmp_path), ""))
+    assert "places" not in first_rows(out)[0]["extra"]
+    for path in (source, out):
+        [shown] = (data := data_of(path, page))["pictures"]
+        doubted = (data["classes"][str(m["label"])] for m in shown["marks"] if "isDoubtful" in m)
+        assert {own["name"] for own in doubted} == {"dog", "cow" if noun == "object" else "dog"}
+
+
 def test_a_problem_finds_its_object_after_add_has_renumbered_it(tmp_path, page, out):
     cocoshard.add(out, write_week(tmp_path / "w1", [Shot(1), Shot(2)]))
     cocoshard.add(out, write_week(tmp_path / "w2", [Shot(3, (("cat", 1), ("dog", 39)))]))

@@ -82,9 +82,8 @@ def test_boxes_are_as_written_in_any_order(tmp_path):
     built = one_file(tmp_path, voc_xml(objects, box_xml("cat", (30, 15, 10, 3)))).gives_back()
     assert built.objects["bbox"] == [[1.5, 0, 28.75, 15], [10, 3, 20, 12]]
     assert (built.labels(), built.names) == (["dog", "cat"], ["cat", "dog"])
-    assert built.problems == [
-        ("doubtful-box", "a.xml", "object 2 has a minimum past its maximum; they were put in order")
-    ]
+    swapped = "a minimum past its maximum; they were put in order"
+    assert built.problems == [("doubtful-box", "a.xml", f"object 2 ('cat') has {swapped}")]
 
 
 @pytest.mark.parametrize(("size", "is_told"), [((0, 0), False), (None, False), ((9, 9), True)])

@@ -134,11 +134,19 @@ def image_of(problem: Problem) -> ImageKey | None:
     return problem.split, problem.image_id, problem.source
 
 
+def image_called(image_id: object, name: str, with_name: bool = False) -> str:
+    """How a message names an image. An id as long as those made from paths would tell nobody."""
+    if len(text := str(image_id)) > _LONGEST_ID and text.isdecimal():
+        return f"image {shown(name)}"
+    return f"image {image_id} ({shown(name)})" if with_name else f"image {image_id}"
+
+
 # A problem, with the key of the shard that found it if one did.
 StoredProblem = tuple[Problem, str | None]
 
 _BLOCK = 2000
 _EXAMPLES = 3
+_LONGEST_ID = 11
 
 
 @dataclass

@@ -38,7 +38,7 @@ from cocoshard.exporting.sharing import (
     slices,
 )
 from cocoshard.rows.arrays import OBJECT_LISTS, indices, rows_of, to_values
-from cocoshard.rows.columns import Kind
+from cocoshard.rows.columns import LABEL_FILE, PLACES, Kind
 from cocoshard.rows.fast_paths import Spelling
 from cocoshard.rows.image_header import is_cut_off, open_any_size, read_header
 from cocoshard.rows.records import RowExtra, parse_record, without_label_file
@@ -438,7 +438,10 @@ class _RecordTask(NamedTuple):
             for row in sorted(rows[path]):
                 ours = restored[row]
                 where = f"{path}: image {id_text(ours.row['image_id'])}"
-                listed = (parse_record(text, path) for text in images.get(row, ()))
+                listed = [parse_record(text, path) for text in images.get(row, ())]
+                for label_file in (own.get(LABEL_FILE) for own in listed):
+                    if type(label_file) is dict:
+                        label_file.pop(PLACES, None)  # No row keeps them.
                 for pair in zip_longest(listed, ours.images.get(path, ())):
                     yield from _value_differences(*pair, where)
                 texts, records = annotations.get(row, []), ours.annotations.get(path, [])

@@ -225,7 +225,7 @@ def _picture(contents: Contents, limits: Limits, shown: Shown) -> Picture:
     known = contents.doubtful.get(key, [])
     is_known = any(problem.code == Code.UNDECODABLE_IMAGE for problem in known)
     found = [undecodable(key, path, why) for path, why in scene.damage.items() if not is_known]
-    problems = {problem: _marks_of(problem, scene.marks, contents) for problem in (*found, *known)}
+    problems = {p: _marks_of(p, scene.marks, key, contents) for p in (*found, *known)}
     suspects = {place for places in problems.values() for place in places}
     # As `counted_objects` counts: a source with instances and panoptic data has each thing twice.
     labels = Counter(row["objects"]["category"])
@@ -264,9 +264,17 @@ def _with_own_ids(row: Record) -> Record:
     return row | {name: row[name] | {"id": own[name]} for name in OBJECT_LISTS if name in own}
 
 
-def _marks_of(problem: Problem, marks: Sequence[Mark], contents: Contents) -> list[int]:
-    if problem.code in _OF_AN_OBJECT and problem.image_id is not None:
-        return [n for n, mark in enumerate(marks) if mark.id == problem.id]
+def _marks_of(
+    problem: Problem, marks: Sequence[Mark], key: ImageKey, contents: Contents
+) -> list[int]:
+    if problem.code in _OF_AN_OBJECT:
+        own_id = problem.id
+        if problem.image_id is None and own_id.isdecimal() and key[1].isdecimal():
+            # It is a place in a label file, whose readable objects have the ids after the image's.
+            lost = (p.id for p in contents.doubtful[key] if p.code == Code.UNREADABLE_ANNOTATION)
+            skipped = sum(place.isdecimal() and int(place) < int(own_id) for place in lost)
+            own_id = str(int(key[1]) + int(own_id) - skipped)
+        return [n for n, mark in enumerate(marks) if mark.id == own_id]
     label = contents.class_of(problem)
     return [n for n, mark in enumerate(marks) if mark.label == label]
 

@@ -36,6 +36,9 @@ NAME_KEYS = ("file_name", "coco_url", "filename", "path")
 # column. The value has the file's `path` and content, and `as_displayed` if the format says that
 # its coordinates are those of the image once EXIF has turned it.
 LABEL_FILE = "cocoshard:label_file"
+# In that value, each object's line or number in the file, unless those are 1, 2, 3 and so on. It is
+# only for the wording of problems, and no row keeps it.
+PLACES = "places"
 # LabelMe's shapes that need not have a width or a height.
 THIN_SHAPES = ("point", "points", "line", "linestrip")
 

@@ -21,7 +21,7 @@ from cocoshard.base.problems import Code, Report
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.rows.arrays import image_array
-from cocoshard.rows.columns import LABEL_FILE, Kind, ObjectSchema, RowSchema, SourceFile
+from cocoshard.rows.columns import LABEL_FILE, PLACES, Kind, ObjectSchema, RowSchema, SourceFile
 from cocoshard.rows.frames import is_resized, is_turned, recorded_size, size_mismatch
 from cocoshard.rows.image_header import (
     DECODABLE_PIXELS,
@@ -100,7 +100,7 @@ def start_row(
         implied = merge_records(record for _, record in listings)
         row = PendingRow(image_id, name, file, *header.displayed, implied, RowExtra())
         if type(label_file := misfits(first).get(LABEL_FILE)) is dict:
-            row.label_file = label_file
+            row.label_file, row.places = label_file, label_file.pop(PLACES, ())
         data = _fit_orientation(row, data, header, exif, report)
         implied.update(id=image_id, file_name=name, width=row.width, height=row.height)
         patches = {source.role: make_patch(implied, record) for source, record in listings}

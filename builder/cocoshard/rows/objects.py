@@ -155,9 +155,13 @@ def objects_column(
     if schema.has_polygons:
         columns["segmentation"] = polygons.finish(columns["segmentation"])
     members = {name: pa.array(columns[name], item) for name, item in types.items()}
+    # A label file is its rows' only file, and so their objects are in order.
+    firsts, category_ids = np.searchsorted(owners, np.arange(len(rows))), columns["category_id"]
     for code, index, fault in chain(faults, _doubts(members, objects, rows, owners)):
         own_id, row = columns["id"][index], rows[objects.rows[index]]
-        report(row.problem(code, f"annotation {own_id} {fault}", objects.files[index], own_id))
+        file, position = objects.files[index], int(index - firsts[objects.rows[index]])
+        called = row.object_called(position, own_id, file.class_names[category_ids[index]])
+        report(row.problem(code, f"{called} {fault}", file, own_id))
     if (owners[1:] < owners[:-1]).any():
         members = {name: items.take(order) for name, items in members.items()}
     column = ObjectLists(members, owners[order], len(rows)).column()
@@ -296,7 +300,9 @@ def _box_fault(box: list[float], record: Record, file: SourceFile, row: PendingR
     why = (
         f"goes past the edge of its {row.width} x {row.height} image" if has_size else "has no size"
     )
-    fault = f"has the box {box}, which {why}"
+    # Shares times a size, and corners' differences, end in digits that nobody wrote.
+    numbers = [round(n, 1 if row.label_file else 2) for n in box]
+    fault = f"has the box {numbers}, which {why}"
     return f"{fault}; the source writes it {shown(given)}" if given and given != box else fault
 
 

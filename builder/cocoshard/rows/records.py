@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.problems import Code, Problem
-from cocoshard.base.text import is_unicode
+from cocoshard.base.text import is_unicode, shown
 from cocoshard.base.values import (
     EXACT_FLOAT,
     INT64,
@@ -244,6 +244,7 @@ class PendingRow:
     extra: RowExtra
     # What the record has under `LABEL_FILE`, in the formats with a file for each image.
     label_file: Record | None = None
+    places: Sequence[int] = ()
     # The size in its record, if that is so far from the picture's that the boxes may be on either.
     other_size: tuple[int, int] | None = None
 
@@ -255,6 +256,14 @@ class PendingRow:
         record_id = image_id if id is None else id_text(id)
         path = str((self.label_file or {}).get("path", where.path))
         return Problem(code, path, record_id, message, where.split, image_id)
+
+    def object_called(self, position: int, id: Any, class_name: str) -> str:
+        """Return how a message names one of its objects. In a label file, that has no id."""
+        if not (path := (self.label_file or {}).get("path")):
+            return f"annotation {id}"
+        noun = {".txt": "line", ".xml": "object"}.get(str(path)[-4:].lower(), "shape")
+        place = self.places[position] if position < len(self.places) else position + 1
+        return f"{noun} {place} ({shown(class_name)})"
 
 
 def default_source_split(split: str, source_splits: Collection[str]) -> str:

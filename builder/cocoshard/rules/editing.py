@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from cocoshard.base.options import Curation
 from cocoshard.base.packed import Indices, Mask
-from cocoshard.base.problems import Code, Problem, Report, ignore_problem
+from cocoshard.base.problems import Code, Problem, Report, ignore_problem, image_called
 from cocoshard.base.values import Record, id_text
 from cocoshard.rows.arrays import OBJECT_LISTS, ObjectLists, as_type, indices, rows_of, with_columns
 from cocoshard.rows.claims import (
@@ -255,7 +255,7 @@ def _report_unshrunk(
     ids = RowExtra.parse(batch["extra"][row].as_py()).ids or {}
     image_id = id_text(ids.get("image", batch["image_id"][row].as_py()))
     source, split = subsets[row]
-    message = f"image {image_id} could not be shrunk, and is as it was: {why}"
+    message = f"{image_called(image_id, path)} could not be shrunk, and is as it was: {why}"
     report(Problem(Code.UNSHRUNK_IMAGE, path, image_id, message, split, image_id, source))
 
 

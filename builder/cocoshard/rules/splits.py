@@ -13,7 +13,7 @@ import xxhash
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.packed import Indices
-from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
+from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note, image_called
 from cocoshard.base.split_names import split_name, split_order
 from cocoshard.base.text import counted, listed, nearest, shown
 from cocoshard.base.values import id_text
@@ -283,7 +283,8 @@ def _column_values(source: Source, column: str, option: str) -> list[str | None]
 def row_problem(source: Source, row: int, code: Code, fault: str) -> Problem:
     split, image_id = source.images.source_splits[row], id_text(source.images.ids[row])
     file = next(file for file in source.origin.files if file.split == split)
-    return Problem(code, file.path, image_id, f"image {image_id} {fault}", split, image_id)
+    message = f"{image_called(image_id, source.images.names[row])} {fault}"
+    return Problem(code, file.path, image_id, message, split, image_id)
 
 
 # Close enough, as a share of all rows. Stopping here leaves the seed its say.

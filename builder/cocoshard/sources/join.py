@@ -19,9 +19,9 @@ from cocoshard.base.packed import (
     spilled,
     spilled_column,
 )
-from cocoshard.base.problems import Code, Note, Problems, Report
+from cocoshard.base.problems import Code, Note, Problems, Report, image_called
 from cocoshard.base.process import gc_paused
-from cocoshard.base.text import as_unicode, shown
+from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, is_int_text
 from cocoshard.dataset.manifest import CocoFile, Origin
 from cocoshard.rows.arrays import indices
@@ -216,7 +216,7 @@ def report_missing_rows(
     for item in map(int, np.flatnonzero(images.has_file & ~metadata.has_row)):
         code = Code.UNLISTED_IMAGE if only_listed else Code.METADATA_MISSING_ROW
         outcome = "is left out" if only_listed else "has nulls"
-        about = f"image {images.ids[item]} ({shown(images.names[item])})"
+        about = image_called(images.ids[item], images.names[item], with_name=True)
         report(images.problem(item, code, f"{about} has no row in the table, and {outcome}"))
 
 

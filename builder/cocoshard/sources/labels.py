@@ -27,7 +27,7 @@ from cocoshard.base.split_names import folder_split, is_part_of, split_order
 from cocoshard.base.text import as_unicode, counted, decode, listed, shown
 from cocoshard.base.values import Record, dump_bytes, loads
 from cocoshard.base.workers import map_ahead
-from cocoshard.rows.columns import LABEL_FILE, OBJECT_COLUMNS, ROW_COLUMNS, derived_id
+from cocoshard.rows.columns import LABEL_FILE, OBJECT_COLUMNS, PLACES, ROW_COLUMNS, derived_id
 from cocoshard.rows.image_header import DECODABLE_PIXELS, PNG_SIGNATURE, Header, read_header
 from cocoshard.rows.shapes import DECLARING_KEYS, box_and_area
 from cocoshard.sources.coco.json_text import write_lists
@@ -82,6 +82,7 @@ class Labels:
     # The image's `width`, `height` and other members.
     fields: Record = field(default_factory=dict)
     # An object's `category_id` is a key of its class, which `LabelReader.categories` resolves.
+    # Its `id` is its line or its number in the file, until it is spooled.
     objects: list[Record] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
@@ -359,6 +360,9 @@ class _Spool:
         record = {"id": image_id, **image.labels.fields}
         if image.label_file:
             record[LABEL_FILE] = image.label_file
+            places = [found["id"] for found in image.labels.objects]
+            if places and places[-1] != len(places):
+                record[LABEL_FILE] = image.label_file | {PLACES: places}
         if "path" in image.label_file:
             self.label_paths.append(image.label_file["path"])
         lines = []

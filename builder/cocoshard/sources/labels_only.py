@@ -19,9 +19,9 @@ import pyarrow as pa
 
 from cocoshard.base import limits
 from cocoshard.base.errors import NoRowsError, SourceError, UsageError
-from cocoshard.base.problems import Code, Note, Problem, Report
+from cocoshard.base.problems import Code, Note, Problem, Report, image_called
 from cocoshard.base.split_names import folder_split
-from cocoshard.base.text import listed, shown
+from cocoshard.base.text import listed
 from cocoshard.base.values import digest
 from cocoshard.dataset.manifest import Origin
 from cocoshard.rows.frames import recorded_size
@@ -274,7 +274,7 @@ class _Fitter:
             why = f"it is {size[0]} x {size[1]}, and {known.paths[named[0]]} {own[0]} x {own[1]}"
         else:
             why = f"{self._only or 'the dataset'} has no image of that name"
-        about = f"image {images.ids[item]} ({shown(images.names[item])})"
+        about = image_called(images.ids[item], images.names[item], with_name=True)
         return images.problem(item, code, f"{about} is left out: {why}")
 
     def _none_fit_error(self, example: str) -> SourceError:

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from cocoshard.base.options import Exif
 from cocoshard.base.packed import Indices, Integers, Mask, Texts
-from cocoshard.base.problems import Code, Problem, Report
+from cocoshard.base.problems import Code, Problem, Report, image_called
 from cocoshard.base.process import gc_paused
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, digest, dump_bytes, dumps, id_text
@@ -283,18 +283,18 @@ def _read_batch(
         if header is None or (contents and is_cut_off(data)):
             kind = "cut off; copy it again" if header else unreadable_kind(data)
             message = f"is left out: {shown(rows.image_files[row].path)} is {kind}"
-            report(_problem(own[0][0], image_id, Code.UNREADABLE_IMAGE, message))
+            report(_problem(own[0][0], image_id, name, Code.UNREADABLE_IMAGE, message))
             continue
         if mask and (read_header(mask[0]) is None or is_cut_off(mask[0])):
             message = f"has no mask: {shown(mask[1])} is cut off, or is not an image"
-            report(_problem(own[0][0], image_id, Code.MISSING_MASK, message))
+            report(_problem(own[0][0], image_id, name, Code.MISSING_MASK, message))
             mask = None
         image, data = start_row(image_id, name, own, roles[split], data, header, rows.exif, report)
         image.extra.metadata_key = key
         drawn = read_header(mask[0]) if mask and image.other_size else None
         if drawn and drawn[:2] != (image.width, image.height):
             message = "has a panoptic mask of another size, which is as it was, with its segments"
-            report(_problem(own[0][0], image_id, Code.DOUBTFUL_MASK, message))
+            report(_problem(own[0][0], image_id, name, Code.DOUBTFUL_MASK, message))
         files.add(data)
         kept.append(row)
         started.append(image)
@@ -312,6 +312,6 @@ def _read_batch(
     return indices(kept), rows.to_batch(started, masks, given, report)
 
 
-def _problem(file: SourceFile, image_id: Any, code: Code, message: str) -> Problem:
+def _problem(file: SourceFile, image_id: Any, name: str, code: Code, message: str) -> Problem:
     text = id_text(image_id)
-    return Problem(code, file.path, text, f"image {text} {message}", file.split, text)
+    return Problem(code, file.path, text, f"{image_called(text, name)} {message}", file.split, text)

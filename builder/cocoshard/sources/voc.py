@@ -162,9 +162,10 @@ def read_xml(data: bytes) -> tuple[str, Labels] | None:
             labels.faults.append(Fault(number, f"object {number} is left out: {error}"))
             continue
         if is_swapped:
-            message = f"object {number} has a minimum past its maximum; they were put in order"
+            about = f"object {number} ({shown(found['category_id'])})"
+            message = f"{about} has a minimum past its maximum; they were put in order"
             labels.faults.append(Fault(number, message, Code.DOUBTFUL_BOX))
-        labels.objects.append(found)
+        labels.objects.append(found | {"id": number})
     return _text_at(root, "filename"), labels
 
 

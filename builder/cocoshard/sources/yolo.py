@@ -183,7 +183,7 @@ class YoloReader(LabelReader):
             except ValueError as error:
                 faults.append(Fault(line, f"line {line} is left out: {error}"))
                 continue
-            found["category_id"] = label
+            found.update(category_id=label, id=line)
             objects.append(found)
             if not self._config.names.get(label):
                 self._unnamed[label] += 1
