@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.packed import Indices, Mask, Texts, hashes_of
-from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note
+from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note, image_called
 from cocoshard.base.split_names import split_name, split_order
 from cocoshard.base.text import counted, listed, nearest, shown
 from cocoshard.base.values import id_text
@@ -304,7 +304,8 @@ def group_names(values: Iterable[object]) -> Texts:
 def row_problem(source: Source, row: int, code: Code, fault: str) -> Problem:
     split, image_id = source.images.source_splits[row], id_text(source.images.ids[row])
     file = next(file for file in source.origin.files if file.split == split)
-    return Problem(code, file.path, image_id, f"image {image_id} {fault}", split, image_id)
+    message = f"{image_called(image_id, source.images.names[row])} {fault}"
+    return Problem(code, file.path, image_id, message, split, image_id)
 
 
 def _place_others(
