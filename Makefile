@@ -11,7 +11,7 @@ COMPARE ?=
 # Which tests to run, by their markers. Empty for all.
 MARKS ?= not slow and not service
 
-.PHONY: demo test lint bench compare install
+.PHONY: demo test docs lint bench compare install
 
 demo: install
 	$(BIN)/cocoshard sample demo/my-coco
@@ -23,6 +23,9 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q builder
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --maxschedchunk 1 -m '$(MARKS)' $(PYTEST)
+
+docs: install
+	COCOSHARD_TEST_REWRITE=1 $(BIN)/python -m pytest -q tests/test_surface.py tests/test_docs.py
 
 lint: install
 	$(BIN)/ruff check .

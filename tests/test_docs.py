@@ -1,4 +1,4 @@
-"""The README and the guide work as written, and so do the docs' links and the docstrings."""
+"""The README, the guide and the recipes work as written, and so do the links and docstrings."""
 
 import os
 import re
@@ -49,7 +49,7 @@ def steady(text):
     return re.sub(r"\b([\d.]+ [kM]?B|[0-9a-f]{12,}|0x[0-9A-F]+|[\d-]{10}T[\d:]{8}Z)\b", "...", text)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/recipes.md"])
 def test_the_examples_run_and_print_what_is_shown(name, bucket, tmp_path):
     """With COCOSHARD_TEST_REWRITE=1, the page is given the real output."""
     page = ROOT / name

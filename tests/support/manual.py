@@ -3,7 +3,8 @@
     python manual.py PAGE SHOWN=REAL...
 
 `sh` and `python` blocks need only succeed. In `console` and `pycon` blocks, what follows each `$`
-or `>>>` line is replaced by what it prints; a command must fail exactly if an error is shown.
+or `>>>` line is replaced by what it prints; a command must fail exactly if an error is shown, or
+its comment says so.
 Each SHOWN, such as a bucket's name, stands for REAL.
 cocoshard's commands run in this process, since starting one takes longer than its work.
 """
@@ -38,7 +39,8 @@ class Reader:
         elif language == "console":
             steps, text = re.split(r"(?m)^\$ ", text)[1:], ""
             for line, _, shown in (step.partition("\n") for step in steps):
-                shell = partial(self._shell, fails=shown.startswith("Error: "))
+                fails = line.endswith("# This fails.") or bool(re.search("(?m)^Error: ", shown))
+                shell = partial(self._shell, fails=fails)
                 text += f"$ {line}\n{self._run(shell, line)}"
         elif language == "pycon":
             lines = [example.source for example in doctest.DocTestParser().get_examples(text)]

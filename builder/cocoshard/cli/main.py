@@ -36,7 +36,7 @@ from cocoshard.cli.options import (
 from cocoshard.cli.reports import printable, show
 
 # The headings of `cocoshard --help`.
-_COMMAND_GROUPS = {
+COMMAND_GROUPS = {
     "Make a dataset": ("sample", "build", "add"),
     "Decide what it holds, for good": ("curate", "remove", "move"),
     "Look at a source or a dataset": ("check", "preview", "info", "verify"),
@@ -72,7 +72,7 @@ class _Program(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = {
             heading: [(name, self.commands[name].get_short_help_str(100)) for name in names]
-            for heading, names in _COMMAND_GROUPS.items()
+            for heading, names in COMMAND_GROUPS.items()
         }
         write_groups(formatter, rows)
 

@@ -24,7 +24,7 @@ from cocoshard.base.options import (
 # Never parsed as JSON: a secret may be all digits.
 _TEXT_OPTIONS = ("key", "secret", "token", "password", "username", "profile", "account_key")
 # The headings of a command's help. Any other option is a command's own, and comes first.
-_OPTION_GROUPS = {
+OPTION_GROUPS = {
     "Curating (applied in this order)": [*declared_options(CurationKeywords)],
     "Splitting": [*declared_options(SplitKeywords)],
     "Reading the source": [*declared_options(SourceKeywords), "strict"],
@@ -52,7 +52,7 @@ class Command(click.Command):
         }
         shared = {
             heading: [own.pop(name) for name in names if name in own]
-            for heading, names in _OPTION_GROUPS.items()
+            for heading, names in OPTION_GROUPS.items()
         }
         write_groups(formatter, {"Options": list(own.values()), **shared})
 
