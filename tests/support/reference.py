@@ -49,7 +49,10 @@ def _options(command):
 
 
 def _option_table(records):
-    return _table(["Option", "Does"], [[f"`{flag}`", _code(text)] for flag, text in records])
+    return _table(
+        ["Option", "Does"],
+        [[f"`{flag}`", _code(text.removesuffix("[x>=1]"))] for flag, text in records],
+    )
 
 
 def _usual():
@@ -90,10 +93,9 @@ def _command(name):
             [_link(f"the options for {title}", heading)] if is_all else map("`{}`".format, flags)
         )
     function, result = _function(name), _result(name).__name__
-    python = (
-        f"`cocoshard.{function.__name__}` returns" if function in PUBLIC.values() else "It gives"
-    )
-    parts.append(f"It also takes {', '.join(shared)}. {python} a {_link(f'`{result}`', result)}.")
+    python = f" In Python it is `cocoshard.{function.__name__}`." * (function in PUBLIC.values())
+    takes = f"It {'also takes' if own else 'takes'} {', '.join(shared)}."
+    parts.append(f"{takes}{python} Result: {_link(f'`{result}`', result)}.")
     return "\n\n".join(parts)
 
 
