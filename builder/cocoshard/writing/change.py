@@ -1,10 +1,19 @@
-"""A change to a dataset, and the one way from it to a commit. Every command that writes is one."""
+"""A change to a dataset, and the one way from it to a commit. Every command that writes is one.
 
-from collections.abc import Callable, Mapping
+What only some changes need is imported where it is needed, since a small build is mostly imports.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
 
 from cocoshard.base.errors import SourceError
+from cocoshard.base.joins import is_in
 from cocoshard.base.options import Curation, PathLike, StorageOptions
 from cocoshard.base.packed import end_step
 from cocoshard.base.problems import Problems
@@ -12,12 +21,11 @@ from cocoshard.base.values import digest
 from cocoshard.dataset.changes import Changes
 from cocoshard.dataset.manifest import History, Manifest
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.row_index import claimed_beyond
 from cocoshard.rows.arrays import InexactError
-from cocoshard.rules.deciding import Decision, curating
 from cocoshard.sources.built import ListedDataset
 from cocoshard.sources.files.tree import require_unchanged
 from cocoshard.sources.source import ListedSource
-from cocoshard.writing.by_hash import ByHash, Put
 from cocoshard.writing.by_id import ById, Subclassing
 from cocoshard.writing.guards import (
     require_apart,
@@ -25,11 +33,13 @@ from cocoshard.writing.guards import (
     require_frozen_stay,
     require_outside,
 )
-from cocoshard.writing.mending import still_lost
 from cocoshard.writing.output import Contents, Outcome, Output, Settings, change_output
 from cocoshard.writing.placing import Placing
-from cocoshard.writing.recommit import recommit, restore
 from cocoshard.writing.runners import write_shards
+
+if TYPE_CHECKING:
+    from cocoshard.rules.deciding import Decision
+    from cocoshard.writing.by_hash import Put
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ class Change:
         list_source: Callable[[], ListedSource],
         subclass: Subclassing | None = None,
         decide: Callable[[Dataset], Decision] | None = None,
-    ) -> "Change":
+    ) -> Change:
         return cls(put_alone=list_source, subclass=subclass, decide=decide)
 
 
@@ -71,10 +81,10 @@ def apply(
 
 
 def _apply(change: Change, output: Output) -> Outcome:
-    if change.restores:
-        return restore(output, change.version)
-    placing: Placing
+    placing: Placing | None = None
     if change.put:
+        from cocoshard.writing.by_hash import ByHash
+
         given = change.put(output.old)
         shards = output.last.manifest.shards if output.last and output.settings.allow_loss else ()
         theirs = (s for s in shards if not s.source_keys or given.keys() & s.source_keys.keys())
@@ -82,19 +92,23 @@ def _apply(change: Change, output: Output) -> Outcome:
         placing = ByHash(output, given)
     elif change.put_alone:
         placing = _placing_alone(change, change.put_alone(), output)
-    else:
-        summary = "write-state"
-        if change.tag and output.last:
-            output.tags, before = change.tag(output.last.manifest), output.tags
-            names = "".join(output.tags.keys() ^ before.keys())
-            summary = f"{'tag' if names in output.tags else 'untag'} {names}"
-        return recommit(output, Problems(), summary)
-    if outcome := _put(placing, output):
+    if placing and (outcome := _put(placing, output)):
         return outcome
-    assert output.old is not None
-    problems, notes = placing.earlier_findings(output.old)
-    output.notes += notes
-    return recommit(output, problems)
+    from cocoshard.writing.recommit import recommit, restore
+
+    if placing:
+        assert output.old is not None
+        problems, notes = placing.earlier_findings(output.old)
+        output.notes += notes
+        return recommit(output, problems)
+    if change.restores:
+        return restore(output, change.version)
+    summary = "write-state"
+    if change.tag and output.last:
+        output.tags, before = change.tag(output.last.manifest), output.tags
+        names = "".join(output.tags.keys() ^ before.keys())
+        summary = f"{'tag' if names in output.tags else 'untag'} {names}"
+    return recommit(output, Problems(), summary)
 
 
 def _placing_alone(change: Change, listed: ListedSource, output: Output) -> Placing:
@@ -106,6 +120,8 @@ def _placing_alone(change: Change, listed: ListedSource, output: Output) -> Plac
         if isinstance(listed, ListedDataset) and allow_loss:
             listed = replace(listed, opened=output.saved(listed.opened))
         return ById(output, listed, change.subclass)
+    from cocoshard.rules.deciding import Decision, curating
+
     (curation,) = listed.options.curation or [Curation()]
     decide = change.decide or partial(curating, curation=curation)
     _mend_in_place(output, last, is_thorough=allow_loss or not (curation or change.decide))
@@ -124,6 +140,8 @@ def _placing_alone(change: Change, listed: ListedSource, output: Output) -> Plac
     output.rules = decision.rules
     output.notes += decision.notes
     if decision.dropped_sources:
+        from cocoshard.writing.by_hash import ByHash
+
         return ByHash(output, {}, decision.dropped_sources)
     options = replace(listed.options, curation=(decision.curation,) if decision.curation else ())
     return ById(output, replace(listed, options=options), change.subclass)
@@ -180,7 +198,7 @@ def _check_before_writing(placing: Placing, output: Output) -> None:
 def _check_before_commit(
     placing: Placing, contents: Contents, changes: Changes, output: Output
 ) -> None:
-    output.accept_loss(still_lost(output.lost, contents.written.index, placing.names))
+    output.accept_loss(_still_lost(output.lost, contents.written.index, placing.names))
     try:
         output.require_no_problems(contents.own_problems)
         placing.require_rows(contents)
@@ -193,3 +211,9 @@ def _check_before_commit(
         raise
     for _, source in placing.sources():
         require_unchanged(source.inputs)
+
+
+def _still_lost(lost: pa.Table, index: pa.Table, given: Collection[str]) -> pa.Table:
+    """The lost rows that a new row index lacks, or that a source has which was not given again."""
+    is_back = is_in(lost["image_hash"], index["image_hash"])
+    return lost.filter(~is_back | claimed_beyond(lost, [*given, None]))

@@ -31,7 +31,7 @@ from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
 from cocoshard.writing.shards import ShardResult, encode_again
 
-OUT_OF_REACH = (
+_OUT_OF_REACH = (
     "The erased pictures are in no version of this dataset. Out of its reach are the sources' own "
     "files, exports and previews, backups, a bucket's own versions, and the cache of `datasets`. "
     "A copy erases them at its next `build`, and a repo on the Hub with `push --squash`."
@@ -68,7 +68,7 @@ class Eraser:
             if not self._allow_loss:
                 raise lost_file_error(self._last.store, *next((f.path, v) for f, v in lost.items()))
             transaction.damaged.update(lost)
-        self._note(OUT_OF_REACH)
+        self._note(_OUT_OF_REACH)
         attachments = dict(manifest.attachments)
         for kind, data in self._texts(transaction.staged_version(manifest)).items():
             attachments[kind] = transaction.attach(kind, _ending(attachments[kind]), data)

@@ -10,13 +10,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from cocoshard.base.errors import DatasetError, MissingFileError, SourceError
-from cocoshard.base.joins import is_in
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset import paths
 from cocoshard.dataset.history import VersionStore
 from cocoshard.dataset.manifest import File, Shard
 from cocoshard.dataset.opening import Assembled, Dataset
-from cocoshard.dataset.row_index import SCHEMA, RowIndexer, claimants, claimed_beyond, decode_index
+from cocoshard.dataset.row_index import SCHEMA, RowIndexer, claimants, decode_index
 from cocoshard.dataset.shards import ShardReader
 from cocoshard.dataset.transaction import Transaction
 from cocoshard.rows.arrays import InexactError, indices, recast_batch
@@ -118,16 +117,8 @@ def _proofs(index: pa.Table) -> Iterator[tuple[Any, ...]]:
     return zip(*index.select([*_PROOF, SOURCE_NAME]).to_pydict().values(), strict=True)
 
 
-def still_lost(lost: pa.Table, index: pa.Table, given: Collection[str]) -> pa.Table:
-    """The lost rows that a new row index lacks, or that a source has which was not given again."""
-    is_back = is_in(lost["image_hash"], index["image_hash"])
-    return lost.filter(~is_back | claimed_beyond(lost, [*given, None]))
-
-
 def loss_note(lost: pa.Table, url: str, allow_loss: bool) -> Sequence[str]:
     """Tell of the rows that could not be saved, or refuse to go on without them."""
-    if not len(lost):
-        return ()
     names = listed(sorted(claimants(lost)[1].unique().drop_null().to_pylist()))
     said = (
         f"A damaged shard of {url} has lost {counted(len(lost), 'row')}"

@@ -1,9 +1,9 @@
 """The dataset that a change is made to: opening it wherever it is, its settings, and its commit."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -32,8 +32,10 @@ from cocoshard.dataset.groups import Groups
 from cocoshard.dataset.history import VersionStore
 from cocoshard.dataset.integrity import damaged_files, require_whole
 from cocoshard.dataset.manifest import (
+    COPIES,
     COVERED_PROBLEMS,
     FORMATS,
+    THUMBNAILS,
     AddedSource,
     File,
     Format,
@@ -49,21 +51,20 @@ from cocoshard.dataset.row_index import SCHEMA, encode_index
 from cocoshard.dataset.transaction import Transaction, changing
 from cocoshard.dataset.versions import lost_file_error, read_latest
 from cocoshard.rows.scrubbing import Scrubber
-from cocoshard.rules.deciding import Decision
 from cocoshard.rules.lasting import Rules
 from cocoshard.storage.faults import explained
 from cocoshard.storage.locations import is_hub_url, open_store
 from cocoshard.storage.store import BLOCK_BYTES, Store
 from cocoshard.writing.cluster import connected
-from cocoshard.writing.erasing import OUT_OF_REACH, Eraser
 from cocoshard.writing.keeping import with_history
-from cocoshard.writing.mending import loss_note, salvaged
-from cocoshard.writing.own_exports import OwnExports
 from cocoshard.writing.shards import Written
-from cocoshard.writing.thumbnails import Thumbnails
 
+# A first build needs none of these, nor erasing or mending, so each is imported where it is used.
 if TYPE_CHECKING:
     from cocoshard.hub import Draft
+    from cocoshard.rules.deciding import Decision
+    from cocoshard.writing.own_exports import OwnExports
+    from cocoshard.writing.thumbnails import Thumbnails
 
 DEFAULT_MAX_SHARD_SIZE = 500_000_000
 
@@ -177,9 +178,8 @@ class Output:
         self.lost = SCHEMA.empty_table()
         # A digest of the curation that this change does in place.
         self.request = ""
+        self.has_erased = False
         self.rules = Rules.of(self.old)
-        self.thumbnails = Thumbnails(self.old)
-        self.own_exports = OwnExports(self.old, self.thumbnails)
         # What a change in place has decided.
         self.decision: Decision | None = None
         wanted = {*settings.formats, *(previous.formats if previous else ())}
@@ -190,6 +190,18 @@ class Output:
         self.keep = settings.keep if isinstance(settings.keep, int) else self.keep
         self.tags = previous.tags if previous else {}
         self.splitting = _chosen_splitting(settings.splitting, previous, self.notes.append)
+
+    @cached_property
+    def thumbnails(self) -> "Thumbnails":
+        from cocoshard.writing.thumbnails import Thumbnails
+
+        return Thumbnails(self.last)
+
+    @cached_property
+    def own_exports(self) -> "OwnExports":
+        from cocoshard.writing.own_exports import OwnExports
+
+        return OwnExports(self.last, self.thumbnails)
 
     def inherit(self, manifest: Manifest) -> None:
         """Cut and divide a new dataset as the one that it copies, unless options say otherwise."""
@@ -221,18 +233,29 @@ class Output:
         if self.last:
             self.transaction.check(to_check)
             lost = [f for f in self.last.manifest.files() if not self.transaction.is_in_place(f)]
-            self.old, self.lost = salvaged(self.last, lost, self.transaction)
+            self.old, self.lost = self._salvaged(self.last, lost)
+
+    def _salvaged(self, dataset: Dataset, damaged: Collection[File]) -> tuple[Dataset, pa.Table]:
+        if not damaged:
+            return dataset, SCHEMA.empty_table()
+        from cocoshard.writing.mending import salvaged
+
+        return salvaged(dataset, damaged, self.transaction)
 
     def saved(self, dataset: Dataset) -> Dataset:
         """What is whole of another dataset or version. Only --allow-loss lets a row go."""
         shards, form = dataset.manifest.shards, dataset.manifest.main_format
         damaged = damaged_files(dataset.store, [s.files[form] for s in shards if s.rows])
-        dataset, lost = salvaged(dataset, damaged, self.transaction)
+        dataset, lost = self._salvaged(dataset, damaged)
         self.accept_loss(lost, dataset)
         return dataset
 
     def accept_loss(self, lost: pa.Table, rest: Dataset | None = None) -> None:
         """Note the rows that damage has taken, or refuse to go on without them."""
+        if not len(lost):
+            return
+        from cocoshard.writing.mending import loss_note
+
         url = (rest.store if rest else self.home).url
         try:
             self.notes += loss_note(lost, url, self.settings.allow_loss)
@@ -337,11 +360,14 @@ class Output:
             erased = sorted(self.rules.erased - Rules.of(self.last).erased)
             # The rules that a restore brings back have done their work.
             if self.last and erased and not manifest.restored:
+                from cocoshard.writing.erasing import Eraser
+
                 last = self.version(self.last.manifest.generation)
                 staging = paths.staging_folder(transaction.generation)
                 folder = stack.enter_context(self.store.workspace(staging))
                 eraser = Eraser(last, erased, folder, self.settings.allow_loss, self.notes.append)
                 manifest, amend = eraser.next_commit(transaction, manifest), eraser.version
+                self.has_erased = True
             if isinstance(self.store, Overlay):  # A repo has its own, and a dry run needs none.
                 return msgspec.structs.replace(manifest, versions=(), history=None, kept=())
             return with_history(transaction, self.last, manifest, index, amend)
@@ -373,8 +399,11 @@ class Output:
     def attach_for(self, index: pa.Table) -> dict[str, File]:
         """Stage a row index, and what is known of its pictures and of those that the rules name."""
         attachments = {"rows": self.transaction.attach("rows", "index", encode_index(index))}
-        attachments |= self.thumbnails.attach(self.transaction, index)
-        attachments |= self.own_exports.attach(self.transaction, index, self.rules)
+        kinds = self.last.manifest.attachments if self.last else ()
+        has_some = any(kind.startswith((THUMBNAILS, COPIES)) for kind in kinds)
+        if has_some or self.rules.pictures or "thumbnails" in vars(self):
+            attachments |= self.thumbnails.attach(self.transaction, index)
+            attachments |= self.own_exports.attach(self.transaction, index, self.rules)
         return attachments | self.attach_pictures()
 
     def attach_pictures(self) -> dict[str, File]:
@@ -419,8 +448,8 @@ def change_output(
             outcome = replace(
                 outcome, manifest=draft.push(outcome.manifest, settings.quiet, is_erasing)
             )
-    is_for_good = OUT_OF_REACH in outcome.notes
-    return replace(outcome, notes=(*outcome.notes, *(() if is_for_good else _undo_notes(outcome))))
+    undoing = () if output.has_erased else _undo_notes(outcome)
+    return replace(outcome, notes=(*outcome.notes, *undoing))
 
 
 def _temporary_folder(stack: ExitStack) -> str:

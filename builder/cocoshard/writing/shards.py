@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -33,7 +34,9 @@ from cocoshard.rules.prepare import SplitRows
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.store import Store
-from cocoshard.writing.merging import Merge
+
+if TYPE_CHECKING:
+    from cocoshard.writing.merging import Merge
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,7 +51,7 @@ class ShardPlan:
     # The rows that each source gives it, by the source's name, which is None for `build`.
     arriving: Mapping[str | None, SplitRows]
     # How those meet the rows that it had. Without one, a lone source's rows are the shard's.
-    merge: Merge | None = None
+    merge: "Merge | None" = None
     source_keys: dict[str, str] = field(default_factory=dict)
     features: Record
     indexing: Indexing
