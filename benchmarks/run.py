@@ -14,6 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import reading
 from measure import Figures, files_of, measure, warm
 from slow_s3 import slow_s3
 
@@ -77,6 +78,7 @@ LANES = (
     "huge",
     "large",
     "s3",
+    "reading",
 )
 # Each side runs in a folder of its own, so a relative path names that side's files.
 OUT = Path("out")
@@ -397,6 +399,9 @@ class Bench:
                     fetch = (*BASELINE, "fetch", "s3://bench/source")
                     self.time("fetching the images one by one", fetch, [buckets], sides=[RIVAL])
         self.report("S3 to S3, 20 ms a request")
+
+    def reading(self) -> None:
+        reading.lane(self, OURS, RIVAL)
 
 
 def main() -> None:

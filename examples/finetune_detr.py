@@ -17,21 +17,10 @@ from transformers import AutoImageProcessor, AutoModelForObjectDetection
 import cocoshard
 
 
-def class_names(split):
-    objects = split.features["objects"]  # A dict of lists from datasets 4 on.
-    label = (
-        objects["category"].feature if isinstance(objects, dict) else objects.feature["category"]
+def train(model, processor, rows, args):
+    loader = torch.utils.data.DataLoader(
+        rows, args.batch_size, shuffle=True, collate_fn=rows.collate, num_workers=args.workers
     )
-    return label.names
-
-
-def train(model, processor, split, args):
-    def collate(rows):
-        images = [row["image"].convert("RGB") for row in rows]
-        annotations = [cocoshard.to_annotations(row) for row in rows]
-        return processor(images=images, annotations=annotations, return_tensors="pt")
-
-    loader = torch.utils.data.DataLoader(split, args.batch_size, shuffle=True, collate_fn=collate)
     # The new class head has everything to learn, and the rest should only be nudged.
     head, rest = [], []
     for name, parameter in model.named_parameters():
@@ -41,7 +30,9 @@ def train(model, processor, split, args):
     optimizer = torch.optim.AdamW(groups, args.learning_rate, weight_decay=1e-4)
     model.train()
     losses = []
-    for step, batch in enumerate(islice(chain.from_iterable(repeat(loader)), args.steps), 1):
+    batches = islice(chain.from_iterable(repeat(loader)), args.steps)
+    for step, (images, targets) in enumerate(batches, 1):
+        batch = processor(images=images, annotations=targets, return_tensors="pt")
         labels = [{k: v.to(model.device) for k, v in row.items()} for row in batch.pop("labels")]
         loss = model(**batch.to(model.device), labels=labels).loss
         optimizer.zero_grad()
@@ -55,14 +46,13 @@ def train(model, processor, split, args):
 
 
 @torch.no_grad()
-def predict(model, processor, split):
+def predict(model, processor, rows):
     model.eval()
-    for row in split:
-        inputs = processor(images=row["image"].convert("RGB"), return_tensors="pt")
-        outputs = model(**inputs.to(model.device))
-        sizes = [(row["height"], row["width"])]
+    for image, target in rows:
+        outputs = model(**processor(images=image, return_tensors="pt").to(model.device))
+        sizes = [(image.height, image.width)]
         [found] = processor.post_process_object_detection(outputs, threshold=0, target_sizes=sizes)
-        yield {"image_id": row["image_id"], **found}
+        yield {"image_id": target["image_id"], **found}
 
 
 def evaluate(results, truth_file):
@@ -86,12 +76,14 @@ def main():
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=1e-5)
     parser.add_argument("--size", type=int, default=480, help="of a picture's shorter side")
+    parser.add_argument("--workers", type=int, default=2, help="processes that read the rows")
     parser.add_argument("--save", metavar="FOLDER", help="where to keep the model")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    dataset = cocoshard.load_dataset(args.dataset)
-    names = class_names(dataset["train"])
+    rows = cocoshard.DetectionDataset(args.dataset, "train", target="detr")
+    scored = cocoshard.DetectionDataset(args.dataset, args.split, target="detr")
+    names = rows.class_names
     size = {"shortest_edge": args.size, "longest_edge": args.size * 5 // 3}
     processor = AutoImageProcessor.from_pretrained(args.model, size=size, do_pad=True)
     model = AutoModelForObjectDetection.from_pretrained(
@@ -101,11 +93,11 @@ def main():
         ignore_mismatched_sizes=True,
     ).to("cuda" if torch.cuda.is_available() else "cpu")
 
-    train(model, processor, dataset["train"], args)
+    train(model, processor, rows, args)
     if args.save:
         model.save_pretrained(args.save)
         processor.save_pretrained(args.save)
-    predictions = predict(model, processor, dataset[args.split])
+    predictions = predict(model, processor, scored)
     evaluate(cocoshard.to_results(args.dataset, predictions, split=args.split), args.truth)
 
 

@@ -37,11 +37,9 @@ if TYPE_CHECKING:
         load_dataset as load_dataset,
         load_dataset_builder as load_dataset_builder,
     )
-    from cocoshard.training import (
-        to_annotations as to_annotations,
-        to_masks as to_masks,
-        to_results as to_results,
-    )
+    from cocoshard.training.detection import DetectionDataset as DetectionDataset
+    from cocoshard.training.results import to_results as to_results
+    from cocoshard.training.targets import to_annotations as to_annotations, to_masks as to_masks
 
 __version__ = VERSION
 
@@ -65,7 +63,9 @@ _MODULES = {
     "commands.verify": ("VerifyResult", "verify"),
     "commands.write_state": ("WriteStateResult", "write_state"),
     "loading": ("load_dataset", "load_dataset_builder"),
-    "training": ("to_annotations", "to_masks", "to_results"),
+    "training.detection": ("DetectionDataset",),
+    "training.results": ("to_results",),
+    "training.targets": ("to_annotations", "to_masks"),
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)
 

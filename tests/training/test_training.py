@@ -292,6 +292,20 @@ def test_wrong_predictions_get_an_error(predictions, message, shared_dataset):
         to_results(shared_dataset, predictions, split="test")
 
 
+def test_torchvision_s_labels_start_at_one(shared_dataset):
+    ids = [
+        r["category_id"] for r in to_results(shared_dataset, [guess(3, 1, 3)], target="torchvision")
+    ]
+    assert ids == [1, 5]
+    for labels, target, message in (
+        ([0], "torchvision", "labels are 1 to 4. Leave out 0, which is the background"),
+        ([4], "detr", 'give target="torchvision"'),
+        ([1], "yolo", "one of torchvision, detr"),
+    ):
+        with pytest.raises(CocoshardError, match=message):
+            to_results(shared_dataset, [guess(3, *labels)], target=target)
+
+
 def test_results_for_a_dataset_on_s3(shared_sample, bucket):
     cocoshard.build(shared_sample, f"s3://{bucket.name}/coco", storage_options=bucket.options)
     found = to_results(f"s3://{bucket.name}/coco", [guess(3, 2)], storage_options=bucket.options)
@@ -299,7 +313,7 @@ def test_results_for_a_dataset_on_s3(shared_sample, bucket):
 
 
 def test_nothing_heavy_is_imported():
-    code = "import sys, cocoshard.training, cocoshard.drawing; print(*sys.modules)"
+    code = "import sys, cocoshard as c; c.DetectionDataset, c.to_results; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "datasets"}.intersection(modules)
 
@@ -426,6 +440,7 @@ def test_a_target_is_clipped_to_its_image_and_has_a_size(tmp_path):
         [-2, -3, 6, 40],
         [40, 5, 3, 3],
         [5, -4, 3, 4],
+        [39.9999999, 5, 3, 3],
         [0.1, 0.2, 0.3, 0.7],
     ]
     row = row_with(tmp_path, *({"bbox": box, "area": 210} for box in boxes))

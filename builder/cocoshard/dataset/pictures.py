@@ -5,10 +5,12 @@ its hash proves the read.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -40,7 +42,8 @@ def entries_of(index: pa.Table) -> Entries:
     entries = np.empty(len(index), PACK_ENTRY)
     data = hashes.buffers()[1] or b""
     entries["hash"] = np.frombuffer(data, "S16", len(index), 16 * hashes.offset)
-    entries["size"] = pc.coalesce(index["stored_size"], index["image_size"]).to_numpy()
+    sizes = pc.coalesce(index["stored_size"], index["image_size"]).combine_chunks()
+    entries["size"] = np.from_dlpack(sizes) if len(index) else 0  # `to_numpy` imports pandas.
     return entries
 
 
@@ -86,11 +89,11 @@ class Holder:
             self._offsets[way] = found
         return self.files[form], self._offsets[way]
 
-    def fetch(self, rows: Indices) -> dict[int, bytes]:
+    def fetch(self, rows: Collection[int]) -> dict[int, bytes]:
         """Those of these pictures that are whole, by their positions."""
         found: dict[int, bytes] = {}
         for way in range(len(self.ways)):
-            if wanted := sorted({*rows.tolist()} - found.keys()):
+            if wanted := sorted({*rows} - found.keys()):
                 found.update(self._read(wanted, *self.offsets(way)))
         return found
 
@@ -124,28 +127,32 @@ class Pictures:
         self.holders = holders
 
     @cached_property
-    def _sorted(self) -> tuple[Any, Indices, Indices]:
+    def _sorted(self) -> tuple[Any, Indices, list[int]]:
         """All hashes in order, each one's position among all, and where each holder's start."""
         hashes = np.concatenate([np.empty(0, "S16"), *(h.entries["hash"] for h in self.holders)])
         order = np.argsort(hashes, kind="stable")
-        return hashes[order], order, np.cumsum([0, *(len(h.entries) for h in self.holders)])
+        return hashes[order], order, [0, *accumulate(len(h.entries) for h in self.holders)]
 
     def fetch(self, hashes: Any) -> list[bytes | None]:
         """The picture for each of an array of hashes, or None if no copy of it is whole."""
         known, order, starts = self._sorted
-        turns, ends = (np.searchsorted(known, hashes, side) for side in ("left", "right"))
+        turns, ends = (known.searchsorted(hashes, side).tolist() for side in ("left", "right"))
         found: list[bytes | None] = [None] * len(hashes)
-        while len(asked := np.flatnonzero(turns < ends)):
-            places = order[turns[asked]]
-            numbers = np.searchsorted(starts, places, "right") - 1
-            turns[asked] += 1
-            for number in np.unique(numbers).tolist():
-                rows = places[numbers == number] - starts[number]
-                pictures = self.holders[number].fetch(rows)
-                for place, row in zip(asked[numbers == number], rows.tolist(), strict=True):
-                    if row in pictures:
-                        found[place], turns[place] = pictures[row], ends[place]
-        return found
+        while True:
+            # For each holder: its row, by the place of a hash that is to be tried there next.
+            asked: dict[Holder, dict[int, int]] = {}
+            for place, (turn, end) in enumerate(zip(turns, ends, strict=True)):
+                if turn < end and found[place] is None:
+                    number = bisect(starts, position := int(order[turn])) - 1
+                    asked.setdefault(self.holders[number], {})[place] = position - starts[number]
+                    turns[place] += 1
+            if not asked:
+                return found
+            threads = min(len(asked), *(holder.store.threads for holder in asked))
+            fetched = map_ahead(lambda own: own[0].fetch(own[1].values()), asked.items(), threads)
+            for rows, pictures in zip(asked.values(), fetched, strict=True):
+                for place, row in rows.items():
+                    found[place] = pictures.get(row)
 
 
 def _in_pack(_store: Store, _file: File, entries: Entries) -> Indices:

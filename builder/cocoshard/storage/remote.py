@@ -32,6 +32,7 @@ _STAMP_KEYS = (
 )
 _SECRET_OPTION = re.compile("key|secret|token|password|passphrase|connection_string|credential")
 _READ_AHEAD_BYTES = 32 << 20
+_INHERITED: list[Any] = []
 
 
 class RemoteStore(Store):
@@ -70,6 +71,8 @@ class RemoteStore(Store):
         """This process's id, its file system, and the folder's full path."""
         # A client does not survive a fork, so each process makes its own.
         if self._connection is None or self._connection[0] != os.getpid():
+            if self._connection:
+                _set_aside(self._connection[1])
             try:
                 with explained("open", self.url, self._secrets):
                     self._connection = (os.getpid(), *self._open_client())
@@ -195,6 +198,16 @@ class RemoteStore(Store):
 
     def delete_folder(self, folder: str) -> None:
         for_each(self.delete, [path for path, _ in self.walk(folder)], self.threads)
+
+
+def _set_aside(inherited: Any) -> None:
+    """Keep a parent's client from being collected, which would close the parent's connections."""
+    from fsspec import asyn
+
+    _INHERITED.append(inherited)
+    # An older fsspec would go on using the parent's event loop, whose thread is not here.
+    if asyn.loop[0] is getattr(inherited, "_loop", False):
+        asyn.reset_lock()
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:

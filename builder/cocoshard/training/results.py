@@ -1,8 +1,8 @@
-"""From a dataset's rows to a trainer, and from a model's predictions back to COCO."""
+"""A model's predictions as COCO's results."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -23,164 +23,12 @@ from cocoshard.dataset.opening import Dataset, open_dataset
 from cocoshard.exporting.coco import ExportIds
 from cocoshard.exporting.export import LAYOUTS
 from cocoshard.rows import rle
-from cocoshard.rows.arrays import as_type, each_object
-from cocoshard.rows.columns import SOURCE_NAME, Kind, derived_id
+from cocoshard.rows.arrays import as_type
+from cocoshard.rows.columns import SOURCE_NAME, Kind
 from cocoshard.rows.labels import declared_categories, name_of, placeholder
 from cocoshard.rows.records import RowExtra
-from cocoshard.rows.rle import RunMask
-from cocoshard.rows.shapes import finite_keypoints, usable_polygons
-
-_REQUIRED = ("category", "bbox", "area", "iscrowd")
-_OPTIONAL = ("id", "segmentation", "rle", "keypoints", "extra")
-
-
-def to_annotations(row: Mapping[str, Any], *, crowds: bool = False) -> dict[str, Any]:
-    """A row's objects as the image processors of transformers' DETR family take them.
-
-    Crowds and boxes of no size are left out: neither is something to learn to detect, and the
-    processors fail on a crowd when masks are on. Boxes are clipped to the row's width and height.
-
-    Args:
-        row: One row of a dataset, in any of the formats of `datasets`.
-        crowds: Keep crowds, as ordinary objects. CVAT marks every painted mask as one.
-
-    Returns:
-        `{"image_id", "annotations"}`. Each annotation has `id`, `category_id` (the class index),
-        `bbox`, `area` and `iscrowd`; `segmentation` if the dataset has masks; and `keypoints` if
-        any of them has some. A text `image_id` becomes a number that `to_results` knows.
-
-    Example:
-        >>> row = datasets.load_dataset("out")["train"][0]
-        >>> [target["category_id"] for target in cocoshard.to_annotations(row)["annotations"]]
-        [3, 1]
-    """
-    sized = _clipped(_cells(row, "to_annotations", ["image_id"]), *_size(row))
-    cells = [cell for cell in sized if crowds or not cell["iscrowd"]]
-    image_id = id_number(plain(row["image_id"]))
-    # The processors stack keypoints, so all need as many. Zeros are COCO's "not labelled".
-    length = 3 * math.ceil(max((len(cell.get("keypoints", ())) for cell in cells), default=0) / 3)
-    annotations = []
-    for cell in cells:
-        annotation = {"id": cell.get("id"), "image_id": image_id, "category_id": cell["category"]}
-        annotation |= {"bbox": cell["bbox"], "area": cell["area"], "iscrowd": 0}
-        if "segmentation" in cell:
-            annotation["segmentation"] = _segmentation(cell, *_size(row))
-        if length:
-            points = finite_keypoints(cell.get("keypoints", []))
-            annotation["keypoints"] = points + [0.0] * (length - len(points))
-        annotations.append(annotation)
-    return {"image_id": image_id, "annotations": annotations}
-
-
-def to_masks(row: Mapping[str, Any]) -> npt.NDArray[np.bool_]:
-    """A mask for each of a row's objects, crowds too, in the order of `row["objects"]`.
-
-    Args:
-        row: One row of a dataset that has masks, in any of the formats of `datasets`.
-
-    Returns:
-        An (objects, height, width) array. An object with no usable mask has an empty one.
-
-    Example:
-        >>> cocoshard.to_masks(datasets.load_dataset("out")["train"][0]).shape
-        (2, 256, 256)
-    """
-    from pycocotools import mask as coco_mask
-
-    cells, (width, height) = _cells(row, "to_masks", []), _size(row)
-    if cells and "segmentation" not in row["objects"]:
-        raise DatasetError(
-            "to_masks: the row's objects have no `segmentation`, as its source has no masks. "
-            'The boxes are in row["objects"]["bbox"].'
-        )
-    masks = np.zeros((len(cells), height, width), np.bool_)
-    for pixels, cell in zip(masks, cells, strict=True):
-        mask = RunMask.of(cell, width, height)
-        if polygons := usable_polygons(cell.get("segmentation", ()), width, height):
-            # pycocotools decides which pixels a polygon has, as it will when evaluating.
-            merged = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
-            mask = RunMask.of({"rle": merged["counts"].decode()}, width, height)
-        if mask:
-            pixels[:] = mask.pixels(width, height)
-    return masks
-
-
-def _clipped(cells: Iterable[Record], width: int, height: int) -> Iterator[Record]:
-    """Yield the objects whose boxes have a size inside the image, cut at its edges."""
-    for cell in cells:
-        x, y, across, down = box = cell["bbox"]
-        if x < 0 or x + across > width:
-            x, across = max(x, 0.0), min(x + across, width) - max(x, 0.0)
-        if y < 0 or y + down > height:
-            y, down = max(y, 0.0), min(y + down, height) - max(y, 0.0)
-        if all(map(math.isfinite, box)) and min(across, down) > 0:
-            area = cell["area"] if [across, down] == box[2:] else min(cell["area"], across * down)
-            yield cell | {"bbox": [x, y, across, down], "area": area}
-
-
-def _segmentation(cell: Record, width: int, height: int) -> Any:
-    """Return polygons or uncompressed RLE, since the processors fail on compressed RLE and `[]`."""
-    if polygons := usable_polygons(cell["segmentation"], width, height):
-        return polygons
-    mask = RunMask.of(cell, width, height)
-    counts = mask.counts(width, height) if mask else [width * height]
-    return {"counts": counts, "size": [height, width]}
-
-
-def _cells(row: Mapping[str, Any], function: str, columns: Sequence[str]) -> list[Record]:
-    """Return a dict for each object of a row that a user gave to `function`, with `columns`."""
-    _require(row, ["objects", *columns])
-    objects, image_id = row["objects"], plain(row.get("image_id", "?"))
-    if not isinstance(objects, Mapping) or np.ndim(image_id):
-        raise UsageError(
-            f"{function} takes one row, and this is a batch. Call it for each row: "
-            "[dict(zip(batch, values)) for values in zip(*batch.values())]."
-        )
-    _require(objects, _REQUIRED)
-    column = {name: plain(objects[name]) for name in _REQUIRED + _OPTIONAL if name in objects}
-    if len(set(map(len, column.values()))) > 1:
-        lengths = listed((f"{name} {len(values)}" for name, values in column.items()), 9)
-        raise UsageError(
-            f"The lists in `objects` of image {shown(image_id)} differ in "
-            f"length ({lengths}). When you drop an object, drop it from all of them."
-        )
-    return list(each_object(column))
-
-
-def _size(row: Mapping[str, Any]) -> tuple[int, int]:
-    _require(row, ["width", "height"])
-    return int(plain(row["width"])), int(plain(row["height"]))
-
-
-def _require(row: Any, names: Sequence[str]) -> None:
-    if missing := [name for name in names if not hasattr(row, "keys") or name not in row]:
-        raise UsageError(
-            f"The row has no {listed(map(shown, missing))}. Give one row of a dataset that "
-            "cocoshard built, such as dataset['train'][0], with those columns kept."
-        )
-
-
-def plain(value: Any) -> Any:
-    """Convert arrays and tensors of any library, at any depth, to Python's lists and numbers."""
-    if type(value) in (int, float, str) or value is None:
-        return value
-    if hasattr(value, "tolist"):
-        # Only an array of objects, such as ragged polygons, can have more arrays in it.
-        is_ragged = getattr(getattr(value, "dtype", None), "kind", "") == "O"
-        return plain(value.tolist()) if is_ragged else value.tolist()
-    if hasattr(value, "numpy"):
-        return plain(value.numpy())
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
-
-
-def id_number(image_id: int | str) -> int:
-    """Return an image's id as a number, which a tensor can hold."""
-    if isinstance(image_id, str):
-        return int(image_id) if is_int_text(image_id) else derived_id(image_id)
-    return image_id
-
+from cocoshard.rows.shapes import finite_keypoints
+from cocoshard.training.targets import FIRST_LABEL, Target, id_number, plain, require_target
 
 _ID_COLUMNS = ("image_id", "extra", "width", "height", "objects.category", "objects.category_id")
 _PREDICTION_KEYS = ("image_id", "labels", "scores")
@@ -192,6 +40,7 @@ def to_results(
     predictions: Iterable[Mapping[str, Any]],
     *,
     split: str | None = None,
+    target: Target | None = None,
     layout: Literal["source", "coco", "roboflow"] | None = None,
     storage_options: StorageOptions = None,
     quiet: bool = False,
@@ -206,6 +55,8 @@ def to_results(
             place of the boxes.
         split: The split that the images are in. Needed only if splits share image ids and give
             their classes different ones; without it, every split's ids are read.
+        target: That of the `DetectionDataset` that the model learnt from. With `torchvision`, the
+            labels start at 1.
         layout: Whose ids to give: the source's, or those of a whole export in this layout. It
             must be given for a dataset of several sources, and is otherwise `source`.
         storage_options: Passed to fsspec.
@@ -220,6 +71,7 @@ def to_results(
         >>> cocoshard.to_results("out", [found], split="validation")
         [{'image_id': 25, 'category_id': 5, 'bbox': [10.0, 10.0, 20.0, 30.0], 'score': 0.9}]
     """
+    require_target(target)
     require_choice("layout", layout or "source", LAYOUTS)
     dataset = open_dataset(dataset_path, storage_options)
     names = [source.name for source in dataset.manifest.sources if not source.is_table]
@@ -234,7 +86,7 @@ def to_results(
         ids = _TruthIds(dataset, split, layout)
     results, sources = [], set()
     for number, prediction in enumerate(predictions):
-        found = _Prediction(prediction, number, len(ids.class_names))
+        found = _Prediction(prediction, number, len(ids.class_names), FIRST_LABEL[target])
         image, category_ids = ids.find(found.image_id, found.labels)
         sources.add(image.source)
         for category_id, result in zip(category_ids, found.results(image.shape), strict=True):
@@ -386,8 +238,8 @@ def _id_columns(dataset: Dataset, shard: Shard) -> list[Record]:
 class _Prediction:
     """One image's predictions, checked. Masks and keypoints are checked as they are converted."""
 
-    def __init__(self, prediction: Any, number: int, classes: int) -> None:
-        """Check the prediction with a `number` in its list, for a count of `classes`."""
+    def __init__(self, prediction: Any, number: int, classes: int, first: int) -> None:
+        """Check the prediction with a `number` in its list, for `classes` labels from `first`."""
         given = prediction if isinstance(prediction, Mapping) else {}
         self._shapes = {key: given[key] for key in _SHAPE_KEYS if given.get(key) is not None}
         if not self._shapes or not given.keys() >= set(_PREDICTION_KEYS):
@@ -418,12 +270,18 @@ class _Prediction:
                     f"has {len(labels)} labels, {len(self._scores)} scores and {len(boxes)} boxes. "
                     f"Give as many {key} as labels."
                 )
-        if wrong := [label for label in labels if label not in range(classes)]:
-            raise self._error(
-                f"has the label {wrong[0]}, and the dataset's class indices are 0 to "
-                f"{classes - 1}. If the model has labels of its own, map them by name."
+        if wrong := [label for label in labels if label not in range(first, first + classes)]:
+            known = (
+                f"torchvision's labels are 1 to {classes}. Leave out 0, which is the background"
+                if first
+                else f"the dataset's class indices are 0 to {classes - 1}. If the labels start at "
+                '1, give target="torchvision"'
             )
-        self.labels = list(map(int, labels))
+            raise self._error(
+                f"has the label {wrong[0]}, and {known}. If the model has labels of its own, map "
+                "them by name."
+            )
+        self.labels = [int(label) - first for label in labels]
 
     def results(self, image_shape: tuple[int, int]) -> list[Record]:
         """Return each object's score, and those of its box, mask and keypoints that were given."""

@@ -1,0 +1,1 @@
+"""From a dataset's rows to a trainer, and from a model's predictions back to COCO."""
