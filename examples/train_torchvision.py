@@ -13,12 +13,29 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch.utils.data import DataLoader
-from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+from torchvision.models import mobilenet_v2
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.rpn import AnchorGenerator
 from torchvision.transforms import v2
 
 import cocoshard
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def small_detector(num_classes, size):
+    """One that learns the sample on a CPU. For real data, take one of torchvision's own."""
+    backbone = mobilenet_v2().features[:7]
+    backbone.out_channels = 32
+    return FasterRCNN(
+        backbone,
+        num_classes,
+        min_size=size,
+        rpn_anchor_generator=AnchorGenerator([(size // 8, size // 4, size // 2)]),
+        rpn_pre_nms_top_n_train=300,
+        rpn_post_nms_top_n_test=100,
+        box_batch_size_per_image=32,
+    )
 
 
 def train(model, rows, args):
@@ -38,7 +55,7 @@ def train(model, rows, args):
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
-        if step % 25 == 0 or step == args.steps:
+        if step % 50 == 0 or step == args.steps:
             print(f"step {step}: loss {sum(losses) / len(losses):.3f}", flush=True)
             losses.clear()
 
@@ -60,7 +77,7 @@ def main():
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
-    parser.add_argument("--size", type=int, default=320, help="of a picture's shorter side")
+    parser.add_argument("--size", type=int, default=128, help="of a picture's shorter side")
     parser.add_argument("--workers", type=int, default=2, help="processes that read the rows")
     args = parser.parse_args()
 
@@ -68,13 +85,7 @@ def main():
     flip = v2.RandomHorizontalFlip()
     rows = cocoshard.DetectionDataset(args.dataset, "train", "torchvision", transform=flip)
     scored = cocoshard.DetectionDataset(args.dataset, args.split, "torchvision")
-    model = fasterrcnn_mobilenet_v3_large_320_fpn(
-        weights_backbone=None,
-        num_classes=rows.num_classes,
-        min_size=args.size,
-        rpn_post_nms_top_n_train=100,
-        box_batch_size_per_image=32,
-    ).to(DEVICE)
+    model = small_detector(rows.num_classes, args.size).to(DEVICE)
     train(model, rows, args)
 
     predictions = list(predict(model, scored))
