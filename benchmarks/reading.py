@@ -90,6 +90,7 @@ def costs(source: Path, dataset: str) -> None:
 def lane(bench: Any, ours: Any, rival: Any) -> None:
     """Run the lane with run.py's `Bench` and its two sides."""
     import s3fs
+    from measure import warm
     from slow_s3 import slow_s3
 
     source, dataset = bench.source("photographs"), bench.folder(ours) / "out"
@@ -104,6 +105,8 @@ def lane(bench: Any, ours: Any, rival: Any) -> None:
             for title, way, place, side in ways:
                 bench.time(title, (*script, way, place, most), [place], sides=[side])
         bench.report(heading)
+    warm(source)
+    warm(dataset)
     environment = os.environ | {"PYTHONPATH": str(ours.root / "builder")}
     subprocess.run([*script, "costs", source, dataset], env=environment, check=True)
 

@@ -27,6 +27,7 @@ from cocoshard.training.reading import SplitRows
 from cocoshard.training.targets import (
     FIRST_LABEL,
     TARGET_COLUMNS,
+    PlainRow,
     Target,
     id_number,
     require_target,
@@ -139,7 +140,7 @@ class DetectionDataset:
             # Pillow would clip more than 8 bits to white.
             is_deep = image.mode == "F" or image.mode.startswith("I")
             image = in_colour(image) if is_deep else image.convert("RGB")
-        row["width"], row["height"] = image.size
+        row = PlainRow(row, width=image.width, height=image.height)
         if self.target == "detr":
             return image, to_annotations(row)
         from cocoshard.training.tensors import to_tensors

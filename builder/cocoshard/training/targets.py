@@ -21,11 +21,14 @@ Target = Literal["torchvision", "detr"]
 FIRST_LABEL = {None: 0, "torchvision": 1, "detr": 0}
 # A box must be this share of its image's side, or its corners could be equal in float32.
 _LEAST_SHARE = 2**-20
-_SCALARS = frozenset({int, float, str, type(None)})
 _REQUIRED = ("category", "bbox", "area", "iscrowd")
 _OPTIONAL = ("id", "segmentation", "rle", "keypoints", "extra")
 # All that a target is made from, beside the image.
 TARGET_COLUMNS = ("image_id", "file_name", *(f"objects.{name}" for name in _REQUIRED + _OPTIONAL))
+
+
+class PlainRow(dict[str, Any]):
+    """A row straight from Arrow, whose many numbers need no conversion."""
 
 
 def require_target(target: Target | None) -> None:
@@ -161,7 +164,8 @@ def _cells(row: Mapping[str, Any], function: str, columns: Sequence[str]) -> lis
             "[dict(zip(batch, values)) for values in zip(*batch.values())]."
         )
     _require(objects, _REQUIRED)
-    column = {name: plain(objects[name]) for name in _REQUIRED + _OPTIONAL if name in objects}
+    column = {name: objects[name] for name in _REQUIRED + _OPTIONAL if name in objects}
+    column = column if type(row) is PlainRow else plain(column)
     if len(set(map(len, column.values()))) > 1:
         lengths = listed((f"{name} {len(values)}" for name, values in column.items()), 9)
         raise UsageError(
@@ -186,10 +190,8 @@ def _require(row: Any, names: Sequence[str]) -> None:
 
 def plain(value: Any) -> Any:
     """Convert arrays and tensors of any library, at any depth, to Python's lists and numbers."""
-    if type(value) in _SCALARS:
+    if type(value) in (int, float, str) or value is None:
         return value
-    if type(value) is list and _SCALARS.issuperset(map(type, value)):
-        return value.copy()  # Polygons are most of a row, and need no call for each number.
     if hasattr(value, "tolist"):
         # Only an array of objects, such as ragged polygons, can have more arrays in it.
         is_ragged = getattr(getattr(value, "dtype", None), "kind", "") == "O"
