@@ -54,10 +54,11 @@ def main() -> None:
     parser.add_argument("--images", type=int, required=True)
     parser.add_argument("--objects", type=int, default=7, help="on each image")
     parser.add_argument("--corners", type=int, default=4, help="of each polygon")
+    parser.add_argument("--week", type=int, default=0, help="other pictures under the same names")
     parser.add_argument("--wrong-sizes", action="store_true")
     parser.add_argument("--zip", action="store_true")
     args = parser.parse_args()
-    out, rng = args.out, np.random.default_rng(0)
+    out, rng = args.out, np.random.default_rng(args.week)
     pool = [picture(rng, (48, 36)) for _ in range(POOL)]
     (out / "world_images").mkdir(parents=True)
 

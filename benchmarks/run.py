@@ -54,16 +54,16 @@ SOURCES = {
     "another week": (1183, "--tiny --week 3"),
     "a week with a new class": (1183, "--tiny --week 2 --classes 81"),
     "12-megapixel photographs": (60, "--large"),
-    "1,000 more": (1000, "--tiny --week 1"),
-    "another 1,000": (1000, "--tiny --week 3"),
-    "10,000 more": (10_000, "--tiny --week 1"),
-    "another 10,000": (10_000, "--tiny --week 3"),
     "400 images of 25 MB": (400, "--megabytes 25"),
     "one image of 1,070 MB": (1, "--megabytes 1070"),
 }
 MANY = {
     "100,000 images": (100_000, "--wrong-sizes"),
     "a million images": (1_000_000, "--wrong-sizes"),
+    "1,000 more": (1000, "--week 1"),
+    "another 1,000": (1000, "--week 2"),
+    "10,000 more": (10_000, "--week 1"),
+    "another 10,000": (10_000, "--week 2"),
     "Objects365's size": (1_700_000, "--objects 15 --corners 27"),
 }
 LANES = (

@@ -368,7 +368,7 @@ def verify(**options: Any) -> None:
     result = cocoshard.verify(**options)
     show(result, reports.verify(result, options["against"]))
     if not result.ok:
-        raise SystemExit(1)
+        click.get_current_context().exit(1)
 
 
 @program.command
