@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from cocoshard.base.errors import SourceError
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Note
 from cocoshard.base.text import listed, shown
 from cocoshard.base.values import Record, without
@@ -354,6 +355,21 @@ def is_json(kind: pa.DataType) -> bool:
 def json_values(array: pa.Array) -> list[Any]:
     """An array's values as a COCO record can have them. Dates, bytes and the like become text."""
     return to_values(array) if is_json(array.type) else msgspec.to_builtins(to_values(array))
+
+
+def distinct_classes(objects: ObjectLists) -> tuple[list[tuple[Any, Any]], Indices]:
+    """The distinct pairs of `category` and `category_id` as they come, and each object's pair."""
+    absent, codes = pa.nulls(len(objects.rows), pa.int64()), np.zeros(len(objects.rows), np.int64)
+    columns = [objects.members.get(key, absent) for key in ("category", "category_id")]
+    for column in columns:
+        try:
+            own = column.dictionary_encode("encode").indices.fill_null(-1).to_numpy() + 1
+        except pa.ArrowNotImplementedError:  # Lists, for one, cannot be hashed.
+            own = np.arange(len(column))
+        codes = codes * (len(column) + 1) + own
+    codes = pa.array(codes).dictionary_encode().indices.to_numpy().astype(np.int64)
+    firsts = np.unique(codes, return_index=True)[1]
+    return list(zip(*(json_values(own.take(firsts)) for own in columns), strict=True)), codes
 
 
 def leaf_features(features: Features) -> LeafFeatures:

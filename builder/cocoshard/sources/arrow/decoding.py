@@ -52,7 +52,9 @@ def decoded_batches(
         return pa.array([_fitted(value, kind) for value in parsed(path, texts)], kind)
 
     def renumbered(path: _Path, own: pa.Array) -> pa.Array:
-        return pa.array([numbers[path].get(n, n) for n in own.to_pylist()], own.type)
+        coded = own.dictionary_encode()
+        new = [numbers[path].get(n, n) for n in coded.dictionary.to_pylist()]
+        return pa.array(new, own.type).take(coded.indices)
 
     def changed(batch: pa.RecordBatch, paths: Collection[_Path], change: Callable[..., Any]) -> Any:
         if not paths:

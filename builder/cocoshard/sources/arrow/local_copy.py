@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import xxhash
 
@@ -43,9 +44,9 @@ from cocoshard.sources.arrow.columns import (
     ObjectColumns,
     common_field,
     concatenated,
+    distinct_classes,
     field_for,
     is_json,
-    json_values,
     leaf_types,
     map_columns,
 )
@@ -405,16 +406,14 @@ class _Writer:
 
     def _labelled(self, objects: ObjectLists, class_names: Sequence[str]) -> pa.StructArray:
         """Objects with their class in `category` if it has a name, or else in `category_id`."""
-        members, absent = objects.members, pa.nulls(len(objects.rows))
-        labels = [_label(own, class_names) for own in json_values(members.get("category", absent))]
-        ids = json_values(members.get("category_id", absent))
-        self._class_uses.update(
-            zip(labels, (n if type(n) in (int, str) else None for n in ids), strict=True)
-        )
-        members["category"] = pa.array([x if type(x) is str else None for x in labels], pa.string())
-        members["category_id"] = pa.array(
-            [x if type(x) is int else None for x in labels], pa.int64()
-        )
+        members, (pairs, codes) = objects.members, distinct_classes(objects)
+        labels = [_label(own, class_names) for own, _ in pairs]
+        for label, (_, own), count in zip(labels, pairs, np.bincount(codes).tolist(), strict=True):
+            self._class_uses[label, own if type(own) in (int, str) else None] += count
+        for key, kind, held in (("category", pa.string(), str), ("category_id", pa.int64(), int)):
+            members[key] = pa.array([x if type(x) is held else None for x in labels], kind).take(
+                codes
+            )
         objects.members = {
             key: items
             for key, items in members.items()

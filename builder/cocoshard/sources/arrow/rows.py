@@ -29,7 +29,7 @@ from cocoshard.rows.objects import Annotations
 from cocoshard.rows.records import PendingRow
 from cocoshard.rows.rle import rle_size
 from cocoshard.rows.shapes import DECLARING_KEYS, in_pixels, rotation_in, without_declaration
-from cocoshard.sources.arrow.columns import IMAGE_KEYS, json_values, leaf_types
+from cocoshard.sources.arrow.columns import IMAGE_KEYS, distinct_classes, json_values, leaf_types
 from cocoshard.sources.arrow.decoding import unquoted
 from cocoshard.sources.arrow.local_copy import Label, LocalCopy, read_chunk
 from cocoshard.sources.files.tree import Entry
@@ -71,9 +71,12 @@ def column_values(batch: pa.RecordBatch, name: str) -> list[Any]:
 def both_sizes(batch: pa.RecordBatch) -> list[tuple[Size | None, Size | None]]:
     """Each row's size as its columns say, and as its picture is displayed."""
     given = zip(column_values(batch, "width"), column_values(batch, "height"), strict=True)
+    measured = zip(
+        *(to_values(batch["picture"].field(key)) for key in ("width", "height")), strict=True
+    )
     return [
-        (recorded_size({"width": width, "height": height}), recorded_size(picture))
-        for (width, height), picture in zip(given, to_values(batch["picture"]), strict=True)
+        (recorded_size({"width": width, "height": height}), own if min(own) > 0 else None)
+        for (width, height), own in zip(given, measured, strict=True)
     ]
 
 
@@ -126,16 +129,17 @@ class RecordMaker:
         ]
 
     def category_ids(self, objects: ObjectLists) -> list[Any]:
-        labels = zip(objects.values("category"), objects.values("category_id"), strict=True)
-        return [self.reading.category_ids[n if name is None else name] for name, n in labels]
+        pairs, codes = distinct_classes(objects)
+        ids = [self.reading.category_ids[n if name is None else name] for name, n in pairs]
+        return list(map(ids.__getitem__, codes.tolist()))
 
     def objects(self, column: str = "objects", skipped: Collection[str] = ()) -> list[list[Record]]:
         """Each row's objects or segments, in pixels, without the `skipped` members."""
         records: list[list[Record]] = [[] for _ in self.image_ids]
         objects = self.lists(column)
-        sizes = [given or measured or (0, 0) for given, measured in both_sizes(self.batch)]
         if not len(objects.rows):
             return records
+        sizes = [given or measured or (0, 0) for given, measured in both_sizes(self.batch)]
         values = plain_records(objects, objects.members.keys() - set(skipped))
         ids, classes = self.ids(objects), self.category_ids(objects)
         form = self.reading.box_format if column == "objects" else "xywh"
