@@ -1,8 +1,9 @@
 """JSON values: reading, writing and comparing them without changing any."""
 
+import gc
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -43,6 +44,14 @@ def dump_bytes(value: Any) -> bytes:
         return dumps(value).encode()
     # msgspec writes NaN and Infinity as null.
     return dumps(value).encode() if b"null" in text else text
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """A value of plain JSON types, then the items of its lists and objects, and so on."""
+    level = [value]
+    while level:
+        yield level
+        level = gc.get_referents(*level)  # This is far quicker than a loop.
 
 
 def digest(value: Any) -> str:

@@ -65,7 +65,9 @@ class AnnotationTexts(NamedTuple):
 @lru_cache(maxsize=8)
 def image_reader(schema: RowSchema) -> RecordReader:
     core = {"id": id_field(schema.image_id), "file_name": TEXT, "width": INT, "height": INT}
-    return RecordReader(core | {f.name: extra_field(f.type) for f in schema.image_extras})
+    return RecordReader(
+        core | {f.name: extra_field(f.type) for f in schema.image_extras}, LABEL_FILE
+    )
 
 
 def start_row(
@@ -84,23 +86,25 @@ def start_row(
     roles of all the files of its split.
     """
     file, first = listings[0]
-    # Nearly every image is listed once in each file, just as it is, and so needs no patch.
+    # Nearly every image is listed once in each file, just as it is, so its patch is only its notes.
     if (
         header.orientation == 1
         and first.get("width") == header.width
         and first.get("height") == header.height
         and first.get("id") == image_id
         and first.get("file_name") == name
-        and NOTES not in first
+        and (NOTES not in first or len(listings) == 1)
         and len(listings) == len(usual_roles)
         and (len(listings) == 1 or len({f for f, own in listings if own == first}) == len(listings))
     ):
         row = PendingRow(image_id, name, file, header.width, header.height, first, RowExtra())
+        if NOTES in first:
+            row.extra.image = {file.role: first[NOTES]}
+            _add_label_file(row, first)
     else:
         implied = merge_records(record for _, record in listings)
         row = PendingRow(image_id, name, file, *header.displayed, implied, RowExtra())
-        if type(label_file := misfits(first).get(LABEL_FILE)) is dict:
-            row.label_file, row.places = label_file, label_file.pop(PLACES, ())
+        _add_label_file(row, first)
         data = _fit_orientation(row, data, header, exif, report)
         implied.update(id=image_id, file_name=name, width=row.width, height=row.height)
         patches = {source.role: make_patch(implied, record) for source, record in listings}
@@ -115,6 +119,11 @@ def start_row(
         )
         report(row.problem(Code.OVERSIZED_IMAGE, message))
     return row, data
+
+
+def _add_label_file(row: PendingRow, record: Record) -> None:
+    if type(label_file := misfits(record).get(LABEL_FILE)) is dict:
+        row.label_file, row.places = label_file, label_file.pop(PLACES, ())
 
 
 def _fit_orientation(

@@ -8,6 +8,7 @@ record's place among its image's annotations), `times` (how often an image's rec
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -25,6 +26,7 @@ from cocoshard.base.values import (
     dumps,
     id_text,
     is_int64,
+    levels,
     loads,
     same,
     without,
@@ -60,6 +62,8 @@ def to_float(value: Any) -> float | None:
 def to_floats(value: Any) -> list[float] | None:
     if type(value) is not list:
         return None
+    if {float}.issuperset(map(type, value)):
+        return value.copy()
     floats: list[Any] = list(map(to_float, value))
     return None if None in floats else floats
 
@@ -144,9 +148,11 @@ class RecordReader:
     lets msgspec check, in C, that the records need no conversion.
     """
 
-    def __init__(self, fields: Mapping[str, Field]) -> None:
-        self._fields = fields
-        self._decoder = msgspec.json.Decoder(list[_struct_type(fields)])  # type: ignore[misc]
+    def __init__(self, fields: Mapping[str, Field], aside: str | None = None) -> None:
+        """`aside` is a key that has no column, and that every record of some sources has."""
+        self._fields, self._aside = fields, aside
+        known = {**fields, aside: Field(Any, dict)} if aside else fields
+        self._decoder = msgspec.json.Decoder(list[_struct_type(known)])  # type: ignore[misc]
 
     def read(self, texts: Sequence[bytes], file_name: str) -> list[Record]:
         try:
@@ -155,7 +161,7 @@ class RecordReader:
             if len(texts) == 1:
                 return [self.convert(parse_record(texts[0], file_name))]
             return [self.read([text], file_name)[0] for text in texts]
-        return msgspec.to_builtins(structs, builtin_types=[msgspec.Raw])  # type: ignore[no-any-return]
+        return self._noted(msgspec.to_builtins(structs, builtin_types=[msgspec.Raw]))
 
     def convert_all(self, sources: list[Record]) -> list[Record]:
         """Do what `read` does, for records that are parsed already."""
@@ -165,7 +171,13 @@ class RecordReader:
             if len(sources) == 1:
                 return [self.convert(sources[0])]
             return [self.convert_all([source])[0] for source in sources]
-        return msgspec.to_builtins(structs)  # type: ignore[no-any-return]
+        return self._noted(msgspec.to_builtins(structs))
+
+    def _noted(self, records: list[Record]) -> list[Record]:
+        for record in records if self._aside else ():
+            if self._aside in record:
+                record[NOTES] = {"set": {self._aside: record.pop(self._aside)}}
+        return records
 
     def convert(self, source: Record) -> Record:
         record = _converted(source, self._fields)
@@ -214,8 +226,12 @@ class RowExtra(msgspec.Struct, omit_defaults=True, gc=False):
     def encode(self) -> str | None:
         if self == _NO_EXTRA:
             return None
-        members = msgspec.structs.asdict(self).items()
-        return dumps({key: value for key, value in members if value is not None}, sort_keys=True)
+        members = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+        # msgspec is far quicker on a label file's long text, but spells floats otherwise.
+        if all(_SPELLED_ALIKE.issuperset(map(type, level)) for level in levels(members)):
+            with suppress(TypeError, UnicodeError, OverflowError):
+                return _SORTED.encode(members).decode()
+        return dumps(members, sort_keys=True)
 
     def split_in_source(self, split: str, source_splits: Sequence[str]) -> str:
         """Return the source's split that the row came from. The dataset has it in `split`."""
@@ -227,6 +243,8 @@ class RowExtra(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 _NO_EXTRA = RowExtra()
+_SPELLED_ALIKE = frozenset((dict, list, tuple, str, int, bool, type(None)))
+_SORTED = msgspec.json.Encoder(order="sorted")
 
 
 @dataclass(slots=True)

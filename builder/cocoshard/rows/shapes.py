@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, starmap
+from operator import mul, sub
 from typing import Annotated, Any
 
 import msgspec
@@ -77,9 +78,9 @@ def is_painted(segmentation: Any) -> bool:
 
 def flatten_numbers(value: Any) -> list[float] | None:
     """Return the numbers of a list of lists, such as points, or None for any other value."""
-    if type(value) is not list or any(type(item) is not list for item in value):
+    if type(value) is not list or not {list}.issuperset(map(type, value)):
         return None
-    return to_floats([number for item in value for number in item])
+    return to_floats(list(chain.from_iterable(value)))
 
 
 def is_polygon(points: list[float]) -> bool:
@@ -94,16 +95,19 @@ def box_and_area(mask: Any) -> tuple[list[float], float] | None:
     outlines = [(p[0 : len(p) - 1 : 2], p[1::2]) for p in mask or () if len(p) >= 4]
     if not outlines:
         return None
-    box = box_around([x for xs, _ in outlines for x in xs], [y for _, ys in outlines for y in ys])
-    return box, sum(_shoelace_area(xs, ys) for xs, ys in outlines)
+    axes = (list(chain(*axis)) for axis in zip(*outlines, strict=True))
+    box = box_around(*(axes if outlines[1:] else outlines[0]))
+    return box, sum(starmap(_shoelace_area, outlines))
 
 
 def box_around(xs: list[float], ys: list[float]) -> list[float]:
-    return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    left, top = min(xs), min(ys)
+    return [left, top, max(xs) - left, max(ys) - top]
 
 
 def _shoelace_area(xs: list[float], ys: list[float]) -> float:
-    return abs(sum(xs[i - 1] * ys[i] - xs[i] * ys[i - 1] for i in range(len(xs)))) / 2
+    ahead, behind = map(mul, xs[-1:] + xs, ys), map(mul, xs, ys[-1:] + ys)
+    return float(abs(sum(map(sub, ahead, behind))) / 2)
 
 
 def _to_keypoints(value: Any) -> list[float] | None:
