@@ -6,12 +6,14 @@ import re
 import shutil
 from typing import get_args
 
+import fsspec
 import pytest
 
 import cocoshard
 from cocoshard.base import limits
 from cocoshard.base.options import SourceFormat
 from cocoshard.dataset.opening import open_dataset
+from cocoshard.sources import label_reader, label_records
 from cocoshard.sources.labels import source_format
 from cocoshard.sources.registry import READERS
 from support.labels import box_xml, build_files, build_labelled, labelme_json, near, shape, voc_xml
@@ -192,13 +194,74 @@ def test_the_count_notices_a_reader_that_drops_an_object(tmp_path, form, monkeyp
     class Forgetful(READERS[form]):
         def images(self):
             for found in super().images():
-                del found.labels.objects[1:]
-                yield found
+                first = b"".join(found.labels.objects.splitlines(keepends=True)[:1])
+                labels = found.labels._replace(objects=first, classes=found.labels.classes[:1])
+                yield found._replace(labels=labels)
 
     monkeypatch.setitem(READERS, form, Forgetful)
     built = build_files(tmp_path, files_of(form))
     (difference,) = cocoshard.verify(built.folder, against=built.source).differences
     assert "has 2 records, and its row 1" in difference
+
+
+@pytest.fixture
+def shared_lots(monkeypatch):
+    """Makes each label file a lot, which is pickled both ways as for a helper. Lists the lots."""
+    seen = []
+
+    def spread(function, lots):
+        for lot in lots:
+            seen.append(lot)
+            call, own = pickle.loads(pickle.dumps((function, lot)))
+            yield pickle.loads(pickle.dumps(call(own)))
+
+    monkeypatch.setattr(label_reader, "spread", spread)
+    monkeypatch.setattr(label_reader, "MANY_FILES", 1)
+    monkeypatch.setattr(label_reader, "_LOT_BYTES", 1)
+    monkeypatch.setattr(label_records, "_LOT_BYTES", 1)
+    return seen
+
+
+@pytest.mark.parametrize("form", OTHERS)
+def test_label_files_are_shared_out_in_lots(tmp_path, form, shared_lots):
+    built = build_files(tmp_path, files_of(form), strict=True).gives_back()
+    assert_true(lambda split: parquet_rows(built.folder, split))
+    assert len(shared_lots) >= 3
+
+
+@pytest.mark.parametrize("form", OTHERS)
+def test_remote_label_files_are_not_shared_out(tmp_path, form, shared_lots):
+    root = f"memory://{tmp_path.name}"
+    for path, data in snapshot(write_files(tmp_path / "source", files_of(form))).items():
+        fsspec.filesystem("memory").pipe(f"{root}/{path}", data)
+    cocoshard.build(root, tmp_path / "out", strict=True)
+    assert_true(lambda split: parquet_rows(tmp_path / "out", split))
+    assert not shared_lots
+
+
+def test_yolo_is_read_by_the_evidence_of_all_its_lots(tmp_path, shared_lots):
+    # By itself, the first file's last number would be a score.
+    files = {f"{n}.txt": f"0 0.5 0.3 0.5 0.4 {n}\n" for n in (1, 2, 3)}
+    built = build_files(tmp_path, files | {f"{n}.jpg": picture(n) for n in (1, 2, 3)})
+    tracks = {name: objects["track_id"] for name, objects in built.by_name.items()}
+    assert tracks == {"1.jpg": [1], "2.jpg": [2], "3.jpg": [3]}
+
+
+@pytest.mark.parametrize("gap", [" ", "\t"])
+def test_a_yolo_box_has_the_very_same_numbers_however_it_is_spaced(tmp_path, gap):
+    x, y, width, height = numbers = 0.123457, 0.7000000000000001, 0.1, 0.333333
+    files = {"labels/a.txt": gap.join(map(str, (0, *numbers))), "images/a.jpg": picture(0)}
+    objects = build_files(tmp_path, files).by_name["a.jpg"]
+    box = [(x - width / 2) * 40, (y - height / 2) * 30, width * 40, height * 30]
+    assert (objects["bbox"], objects["area"]) == ([box], [box[2] * box[3]])
+
+
+def test_images_whose_paths_give_one_id_get_the_next_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(label_reader, "derived_id", lambda _: 200)
+    built = build_files(tmp_path, files_of("voc"))
+    ids = {row["file_name"]: row["image_id"] for row in built.rows}
+    assert ids == {"1.jpg": 100, "2.jpg": 101, "3.jpg": 102}
+    assert_true(lambda split: parquet_rows(built.folder, split))
 
 
 @pytest.mark.parametrize("form", OTHERS)

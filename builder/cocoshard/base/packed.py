@@ -289,6 +289,8 @@ class Texts(Packed[str]):
             return [text.decode(errors="surrogatepass") for text in part.to_pylist()]
 
     def take(self, positions: Indices) -> "Texts":
+        if not len(positions):
+            return _NO_TEXTS
         if len(positions) <= _LOT or self.array.nbytes < SPILLED_BYTES:
             return Texts(self.array.take(positions))
         starts = range(0, len(positions), _LOT)
@@ -323,9 +325,12 @@ class Texts(Packed[str]):
     def ending_with(self, text: str) -> Mask:
         return _mask(pc.ends_with(self.array, _bytes(text)))
 
+    def matches(self, pattern: str) -> Mask:
+        """Whether a regular expression, run over each text's bytes, finds something."""
+        return _mask(pc.match_substring_regex(self.array, pattern))
+
     def matching(self, pattern: str) -> "Texts":
-        """The texts in which a regular expression, run over their bytes, finds something."""
-        return Texts(self.array.filter(pc.match_substring_regex(self.array, pattern)))
+        return Texts(self.array.filter(self.matches(pattern)))
 
     def cut(self, lengths: Indices) -> tuple["Texts", "Texts"]:
         """Split each text after so many bytes, into the heads and the rests."""
@@ -357,6 +362,9 @@ class Texts(Packed[str]):
     @cached_property
     def lookup(self) -> "Lookup":
         return Lookup(self)
+
+
+_NO_TEXTS = Texts(pa.nulls(0, pa.large_binary()))
 
 
 class TextSpool:
@@ -397,7 +405,7 @@ class Lookup:
 
     def find(self, wanted: Texts) -> Indices:
         """A position at which each wanted text stands, or -1."""
-        if not len(self._texts):
+        if not (len(self._texts) and len(wanted)):
             return np.full(len(wanted), -1)
         hashes = _hashes(wanted)
         places = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)

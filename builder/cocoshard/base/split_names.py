@@ -18,6 +18,8 @@ _MEANINGS = {
     "test": "test",
     "testing": "test",
 }
+# Fits every path for whose name `listed_split` gives a split, and few others.
+MAY_BE_LIST = f"(?i)({'|'.join(_MEANINGS)})[^/]*$"
 # `datasets` reserves "all", and an output keeps its Parquet in "data".
 _RESERVED = ("all", "data")
 

@@ -1,7 +1,7 @@
 """The join: annotation files, their images and the table as one `Source`, with no image opened."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -91,7 +91,7 @@ def read_source(
     report, note, options = problems.append, notes.append, listing.options
 
     start_reading_tables(listing)
-    used: set[str] = set()
+    used: list[Collection[str]] = []
     files, schema = read_annotations(listing, note, report, used)
     report_unreadable(listing, files, report, note)
 
@@ -103,7 +103,7 @@ def read_source(
     metadata = join_metadata(listing, images, places, taken, report, note)
     schema = replace(schema, metadata=metadata.schema())
     beside = filter(None, chain(images.masks, *metadata.files.values()))
-    used.update((file.path for file in files), metadata.splits, (entry.path for entry in beside))
+    used += [file.path for file in files], metadata.splits, [entry.path for entry in beside]
     report_unread(listing, used, images, report, note)
     del used
 

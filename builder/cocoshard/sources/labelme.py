@@ -11,16 +11,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceChangedError
+from cocoshard.base.options import Exif
 from cocoshard.base.problems import Note, Report
 from cocoshard.base.text import counted, decode, shown
-from cocoshard.base.values import Record, id_text, loads
+from cocoshard.base.values import Record, id_text, levels, loads
 from cocoshard.rows import rle
 from cocoshard.rows.frames import is_resized
 from cocoshard.rows.image_header import DECODABLE_PIXELS
@@ -28,19 +30,24 @@ from cocoshard.rows.records import to_int
 from cocoshard.rows.shapes import box_around, flatten_numbers, usable_polygons
 from cocoshard.sources.files.listing import Listing
 from cocoshard.sources.files.tree import Entry, Volume, path_parts
-from cocoshard.sources.labels import (
-    ENDINGS,
+from cocoshard.sources.label_index import Pairs
+from cocoshard.sources.label_reader import FilePerRowReader
+from cocoshard.sources.label_records import (
     Fault,
-    FilePerRowReader,
     LabelledImage,
     Labels,
+    PackedLabels,
+    field_name,
+    outlined,
+    pack,
+)
+from cocoshard.sources.labels import (
+    ENDINGS,
     Size,
     decoded_png,
-    field_name,
     header_of,
     keep,
     labelled_size,
-    outlined,
     split_by_folders,
     stem_key,
     without_ending,
@@ -51,6 +58,7 @@ from cocoshard.storage.store import Store
 _POINTS = {"polygon": 3, "oriented_rectangle": 4, "rotation": 4, "rectangle": 2, "circle": 2}
 _POINTS |= {"mask": 2, "point": 1, "points": 1, "line": 1, "linestrip": 1}
 _SHAPE_KEYS = ("label", "points", "mask", "shape_type")
+_EMPTY: tuple[object, ...] = (None, "", {}, [])
 _CIRCLE_POINTS = 64
 # The label of an area that is neither an object nor background.
 _IGNORE = "__ignore__"
@@ -60,18 +68,38 @@ _SMALL_BYTES = 8 << 20
 _TELLTALE = re.compile(rb'"(imagePath|imageData)"\s*:|"shapes"\s*:\s*\[\s*\{[^{}]*"points"')
 
 
+class _File(NamedTuple):
+    """What a core makes of a file, on a guess at which its image is."""
+
+    labels: PackedLabels
+    # Its `imagePath` if that is text, and the size of its `imageData`.
+    image_path: str | None
+    inside_size: int
+    # Whether another image would give other labels.
+    needs_image: bool
+    # The classes of its objects other than points, and the names of each class's keypoints.
+    classes: set[str]
+    joints: list[tuple[str, list[str]]]
+    # Its `Labels`, compressed, if they must wait until all classes and keypoints are known.
+    waiting: bytes
+
+
 class LabelMeReader(FilePerRowReader):
     name, ending = "labelme", ".json"
 
     def __init__(self, listing: Listing, report: Report, note: Note) -> None:
         # An earlier reading of this listing has added the images that are inside JSON files.
         files = listing.tree.files
-        files.keep(np.flatnonzero([type(e.volume) is not _InsideJson for e in files.entries]))
+        is_own = np.array([type(own) is not _InsideJson for own in files.entries.volumes])
+        if not is_own.all():
+            files.keep(np.flatnonzero(is_own[files.entries.volume_numbers]))
         super().__init__(listing, report, note)
         # The names of each class's keypoints.
         self._joints: dict[str, list[str]] = {}
         # The files whose `imagePath` names another image than their own.
         self._stale: list[str] = []
+        # The images that are inside JSON files.
+        self._inner: dict[str, Entry] = {}
 
     @staticmethod
     def starts_like(head: bytes) -> bool:
@@ -84,22 +112,21 @@ class LabelMeReader(FilePerRowReader):
         return found
 
     def images(self) -> Iterator[LabelledImage]:
-        # Points and ignored areas wait, packed, until all classes and keypoints are known.
         waiting, classes, joints = [], set(), defaultdict(set)
-        for image in self._images():
-            objects = image.labels.objects
-            classes |= {found["category_id"] for found in objects if not _is_point(found)}
-            for found in (found for found in objects if "keypoints" in found):
-                joints[found["category_id"]].update(found["keypoints"])
-            if any(_is_point(o) or "keypoints" in o or "iscrowd" in o for o in objects):
-                waiting.append(zlib.compress(pickle.dumps(image), 1))
+        for image, file in self._images():
+            classes |= file.classes
+            for name, own in file.joints:
+                joints[name].update(own)
+            if file.waiting:
+                waiting.append((image.path, image.split, image.labels.path, file.waiting))
             else:
                 yield image
         self._joints = {name: sorted(own, key=_natural) for name, own in joints.items()}
         only_joints = set().union(*joints.values()) - classes
-        for image in map(pickle.loads, map(zlib.decompress, waiting)):
-            self._finish(image.labels, only_joints, min(classes - {_IGNORE}, default=_IGNORE))
-            yield image
+        for path, split, label_path, compressed in waiting:
+            kept, labels = pickle.loads(zlib.decompress(compressed))
+            self._finish(labels, only_joints, min(classes - {_IGNORE}, default=_IGNORE))
+            yield LabelledImage(path, split, pack(label_path, kept, labels))
         if self._stale:
             self.note(
                 f"The imagePath of {counted(len(self._stale), 'file')}, such as {self._stale[0]}, "
@@ -122,29 +149,40 @@ class LabelMeReader(FilePerRowReader):
             gaps = ((math.dist(_centre(o), _centre(crowd)), o["category_id"]) for o in others)
             crowd["category_id"] = min(gaps, default=(0, first_class))[1]
 
-    def _images(self) -> Iterator[LabelledImage]:
-        for path, data, content in self.parsed_files(_parse, _SMALL_BYTES, limits.LABELME_BYTES):
-            if type(content.get("shapes")) is not list:
-                self.refuse(path, data, "its `shapes` is not a list")
+    def _images(self) -> Iterator[tuple[LabelledImage, _File]]:
+        def likely_images(pairs: Pairs) -> list[Entry | None]:
+            found = self.files.find(pairs.joined_fits)
+            entries = iter(self.files.entries.take(found[found >= 0]))
+            return [next(entries) if position >= 0 else None for position in found.tolist()]
+
+        read = partial(_read_file, self.listing.options.exif)
+        files = self.read_files(_parse, read, likely_images, _SMALL_BYTES, limits.LABELME_BYTES)
+        for path, by_stem, file in files:
+            if isinstance(file, bytes):
+                self.refuse(path, by_stem, file, "its `shapes` is not a list")
                 continue
-            inside, fits = _image_data(content), self._images_of(path, content.get("imagePath"))
-            is_inside = bool(inside) and (len(fits) != 1 or fits[0] in self.owners)
+            fits = self._images_of(path, by_stem, file.image_path)
+            is_inside = bool(file.inside_size) and (len(fits) != 1 or fits[0] in self.owners)
+            is_guessed = len(by_stem) != 1 if is_inside else fits == by_stem
             if is_inside:
-                fits = [self._add_inner_image(path, content.get("imagePath"), len(inside))]
-            if image := self.claim(path, data, fits):
-                entry, given = self.files[image], self.chosen[path] or self.index.given_split(image)
-                kept = _kept(path, data, inside, entry, is_inside)
-                labels = read_shapes(content, self._mask_size(content, entry))
-                yield LabelledImage(image, given or split_by_folders(path, image), kept, labels)
-        self.listing.tree.files.add(e for e in self.files.values() if type(e.volume) is _InsideJson)
+                fits = [self._add_inner_image(path, file.image_path, file.inside_size)]
+            if image := self.claim(file.labels, fits):
+                if file.needs_image and not is_guessed:
+                    data, own = self.bytes_of(file.labels), None if is_inside else self.files[image]
+                    file = cast(_File, read(self.files[path], data, _parse(data) or {}, own))
+                given = self.given.get(path) or self.index.given_split(image)
+                yield (
+                    LabelledImage(image, given or split_by_folders(path, image), file.labels),
+                    file,
+                )
+        self.files.add(self._inner.values())
         # Where --annotations names a few files, the other images have not lost their labels.
         if not any(item.path in self.files for item in self.listing.annotations):
             self.report_unlabelled()
 
-    def _images_of(self, path: str, image_path: object) -> list[str]:
+    def _images_of(self, path: str, by_stem: list[str], image_path: str | None) -> list[str]:
         """The images that fit a file. Its stem comes first, since a renaming leaves `imagePath`."""
-        by_stem = self.by_stem[path]
-        by_name = self.index.named_in(path, image_path) if type(image_path) is str else []
+        by_name = [] if image_path is None else self.index.named_in(path, image_path, by_stem)
         if len(by_name) != 1 or not by_stem:
             return by_stem or by_name
         own, named = without_ending(path), without_ending(by_name[0])
@@ -155,32 +193,49 @@ class LabelMeReader(FilePerRowReader):
         self._stale.append(path)
         return by_stem
 
-    def _add_inner_image(self, label_path: str, image_path: object, size: int) -> str:
+    def _add_inner_image(self, label_path: str, image_path: str | None, size: int) -> str:
         """List a file's `imageData` as an image beside it, and give that image's path."""
-        parts = path_parts(image_path) if type(image_path) is str else []
-        ending = posixpath.splitext("/".join(parts))[1]
+        ending = posixpath.splitext("/".join(path_parts(image_path or "")))[1]
         ending = ending if ending.lower() in ENDINGS else ".png"
-        if (path := without_ending(label_path) + ending) in self.files:
+        if (path := without_ending(label_path) + ending) in self._inner or path in self.files:
             path = label_path + ending
-        label = self.files[label_path]
-        address = json.dumps([label.path, label.size, label.address])
-        self.files[path] = Entry(path, size, label.stamp, _InsideJson(label.volume), address)
+        self._inner[path] = _inner_image(self.files[label_path], path, size)
         return path
 
-    def _mask_size(self, content: Record, image: Entry) -> Size | None:
-        """The image's size as the shapes see it. It is read only if one of them is a mask."""
-        if not any(type(s) is dict and s.get("shape_type") == "mask" for s in content["shapes"]):
-            return None
-        header, exif = header_of(image), self.listing.options.exif
-        declared = _declared_size(content)
-        if (
-            header
-            and exif == "auto"
-            and min(declared) > 0
-            and is_resized(declared, header.displayed)
-        ):
-            return declared  # The picture is turned, or the mask is to be scaled with the shapes.
-        return header and labelled_size(header, exif)
+
+def _inner_image(label: Entry, path: str, size: int) -> Entry:
+    address = json.dumps([label.path, label.size, label.address])
+    return Entry(path, size, label.stamp, _InsideJson(label.volume), address)
+
+
+def _read_file(
+    exif: Exif, entry: Entry, data: bytes, content: Record, image: Entry | None
+) -> _File | bytes:
+    """A file's labels for this image, or with None for its own. Without `shapes`, its bytes."""
+    if type(content.get("shapes")) is not list:
+        return data
+    inside, name = _image_data(content), content.get("imagePath")
+    kept, size = _kept(entry.path, data, inside, image), None
+    has_masks = any(type(s) is dict and s.get("shape_type") == "mask" for s in content["shapes"])
+    if has_masks:
+        size = _mask_size(content, image or _inner_image(entry, "", len(inside)), exif)
+    labels = read_shapes(content, size)
+    objects, waiting = labels.objects, b""
+    classes = {found["category_id"] for found in objects if not _is_point(found)}
+    joints = [(o["category_id"], list(o["keypoints"])) for o in objects if "keypoints" in o]
+    if joints or any(_is_point(found) or "iscrowd" in found for found in objects):
+        waiting, labels = zlib.compress(pickle.dumps((kept, labels)), 1), Labels()
+    name, needs_image = name if type(name) is str else None, has_masks or bool(inside)
+    packed = pack(entry.path, kept, labels)
+    return _File(packed, name, len(inside), needs_image, classes, joints, waiting)
+
+
+def _mask_size(content: Record, image: Entry, exif: Exif) -> Size | None:
+    """The image's size as the shapes see it."""
+    header, declared = header_of(image), _declared_size(content)
+    if header and exif == "auto" and min(declared) > 0 and is_resized(declared, header.displayed):
+        return declared  # The picture is turned, or the mask is to be scaled with the shapes.
+    return header and labelled_size(header, exif)
 
 
 @dataclass(frozen=True)
@@ -222,12 +277,9 @@ def _parse(data: bytes) -> Record | None:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is damaged or cut off ({error})") from None
     is_labelme = type(content) is dict and ("shapes" in content or "imagePath" in content)
-    level = [content]
-    for _ in range(limits.JSON_NESTING // 2):
-        inner = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
-        if not (level := [value for values in inner for value in values]):
-            return content if is_labelme else None
-    raise ValueError(f"it nests more than {limits.JSON_NESTING // 2} levels deep")
+    if any(islice(levels(content), limits.JSON_NESTING // 2, None)):
+        raise ValueError(f"it nests more than {limits.JSON_NESTING // 2} levels deep")
+    return content if is_labelme else None
 
 
 def _image_data(content: Record) -> bytes:
@@ -238,10 +290,13 @@ def _image_data(content: Record) -> bytes:
     return b""
 
 
-def _kept(path: str, data: bytes, inside: bytes, image: Entry, is_inside: bool) -> Record:
+def _kept(path: str, data: bytes, inside: bytes, image: Entry | None) -> Record:
     """The copy of a label file. It lacks an `imageData` that the row's own image can put back."""
-    facts: Record = {"as_displayed": True, **({"holds_image": True} if is_inside else {})}
-    if inside and (is_inside or (len(inside) == image.size and inside == image.read())):
+    facts: Record = {
+        "as_displayed": True,
+        **({"holds_image": True} if inside and not image else {}),
+    }
+    if inside and (not image or (len(inside) == image.size and inside == image.read())):
         before, found, after = data.partition(base64.b64encode(inside))
         if found:
             return keep(path, before + after) | facts | {"image_at": len(before)}
@@ -322,8 +377,7 @@ def _declared_size(content: Record) -> Size:
 
 def _other_fields(record: Record, own_keys: Sequence[str]) -> Record:
     """The members that are not empty, other than `own_keys`."""
-    pairs = ((k, v) for k, v in record.items() if k not in own_keys and v not in (None, "", {}, []))
-    return {field_name(key): value for key, value in pairs}
+    return {field_name(k): v for k, v in record.items() if k not in own_keys and v not in _EMPTY}
 
 
 def _read_shape(number: int, record: Any) -> _Shape:
@@ -334,7 +388,7 @@ def _read_shape(number: int, record: Any) -> _Shape:
     if not id_text(record["label"]).strip():
         raise ValueError("its label is empty")
     points = flatten_numbers(written)
-    if not points or any(len(p) != 2 for p in written or ()) or not sum(map(abs, points)) < 1e12:
+    if not points or set(map(len, written or ())) != {2} or not sum(map(abs, points)) < 1e12:
         raise ValueError(f"its points {shown(written, 60)} are not pairs of numbers")
     if len(points) < 2 * _POINTS.get(kind, 1):
         raise ValueError(f"it has too few points for a {kind}")

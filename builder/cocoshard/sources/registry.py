@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,8 +20,8 @@ from cocoshard.sources.coco.layout import (
 )
 from cocoshard.sources.coco.survey import Document, RecordFile, Types
 from cocoshard.sources.files.listing import Listing
+from cocoshard.sources.label_reader import LabelReader
 from cocoshard.sources.labelme import LabelMeReader
-from cocoshard.sources.labels import LabelReader
 from cocoshard.sources.unread import explain_layout
 from cocoshard.sources.voc import VocReader
 from cocoshard.sources.yolo import YoloReader
@@ -35,7 +35,10 @@ READERS: dict[str, type[LabelReader]] = {
 
 
 def read_annotations(
-    listing: Listing, note: Note, report: Report = ignore_problem, used: set[str] | None = None
+    listing: Listing,
+    note: Note,
+    report: Report = ignore_problem,
+    used: list[Collection[str]] | None = None,
 ) -> tuple[list[AnnotationFile], RowSchema]:
     """A source's annotation files, surveyed, and the schema that fits them all.
 
@@ -43,7 +46,7 @@ def read_annotations(
     """
     types, documents = Types(), []
     try:
-        for file in _record_files(listing, report, note, set() if used is None else used):
+        for file in _record_files(listing, report, note, [] if used is None else used):
             with progress(posixpath.basename(file.text.name), file.text.size, "B") as advance:
                 documents.append(Document(file, types, advance))
     except (NotCocoError, NoRowsError) as error:
@@ -56,7 +59,7 @@ def read_annotations(
 
 
 def _record_files(
-    listing: Listing, report: Report, note: Note, used: set[str]
+    listing: Listing, report: Report, note: Note, used: list[Collection[str]]
 ) -> Iterable[RecordFile]:
     name: str | None = listing.options.source_format
     if name != "coco" and name not in READERS:
@@ -76,7 +79,7 @@ def _record_files(
         raise UsageError(f"--bbox-format does not apply to {name}. Leave it out.")
     reader = READERS[name](listing, report, note)
     files = reader.read()
-    used |= reader.used
+    used += reader.used
     return files
 
 

@@ -8,13 +8,13 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
 
 from cocoshard.base.errors import CocoshardError, SourceError
-from cocoshard.base.packed import Mask, Texts
+from cocoshard.base.packed import Mask, Texts, lots
 from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.split_names import listed_split, mentioned_split
 from cocoshard.base.text import as_unicode, counted, listed, words_of
@@ -76,29 +76,36 @@ _LIST = Kind("a split's list", "put the images in a folder for each split, or gi
 _DATA = Kind("a dataset's rows", "", "dataset")
 _MASK_WORD = re.compile(r"(mask|seg|segmentation|label|annotation|gt|semantic|panoptic|trimap)s?")
 _MASK_ENDINGS = ("_mask.png", "_seg.png", "_gt.png", "_label.png")
-_NEVER_LABELS = re.compile(r"(readme.*|licen[sc]e|requirements|classes)\.txt", re.IGNORECASE)
+_NEVER_LABELS = r"(?i)(^|/)(readme[^/]*|licen[sc]e|requirements|classes)\.txt$"
 # A list's first line is an image's path, or a stem that a number may follow.
 _STARTS_LIKE_A_LIST = _has(r"(?i)\A\s*(.*\.(jpe?g|png|bmp|tiff?|webp)\b|\S+( +-?\d+)? *\r?$)")
 # This many files stand for all those of one folder and ending.
 _SAMPLE = 8
 
 
-def may_be_label(path: str) -> bool:
-    return not _NEVER_LABELS.fullmatch(posixpath.basename(path))
+def may_be_labels(paths: Texts) -> Texts:
+    return paths.take(np.flatnonzero(~paths.matches(_NEVER_LABELS)))
 
 
-def unread_files(listing: Listing, used: Collection[str]) -> dict[Kind, list[str]]:
-    """The paths of each kind, other than `used` and those of an export inside the source."""
+def unread_files(listing: Listing, used: Iterable[Collection[str]]) -> dict[Kind, list[str]]:
+    """The paths of each kind, but for those in `used` or in an export inside the source."""
     tree, groups = listing.tree, defaultdict(list)
+    # One more stands for the paths that are no file of the source.
+    is_unused = np.ones(len(tree.files) + 1, np.bool_)
+    for lot in lots(chain.from_iterable(used)):
+        is_unused[tree.files.find(Texts.of(lot))] = False
+    for inside in map(tree.files.under, tree.exports):
+        is_unused[inside.start : inside.stop] = False
 
-    def unused(paths: Iterable[str]) -> list[str]:
-        return [path for path in paths if path not in used and not path.startswith(tree.exports)]
+    def unused(*endings: str) -> Texts:
+        positions = tree.files.positions_ending(*endings)
+        return tree.files.paths_at(positions[is_unused[positions]])
 
-    for entry in tree.files.entries_of(unused(tree.files.ending(*{k.ending for k in _KINDS}))):
+    for entry in tree.files.entries_of(may_be_labels(unused(*{kind.ending for kind in _KINDS}))):
         folder, name = posixpath.split(entry.path)
         # Numbered folders are taken together, since there may be thousands.
         key = re.sub(r"\d+", "0", folder), posixpath.splitext(name)[1], listed_split(name)
-        if entry.size and may_be_label(name):
+        if entry.size:
             groups[key].append(entry)
     samples = [entry for own in groups.values() for entry in own[:: len(own) // _SAMPLE + 1]]
     results = map_ahead(_kind_of, samples, threads_for(samples), lambda _: 1 << 16)
@@ -109,8 +116,8 @@ def unread_files(listing: Listing, used: Collection[str]) -> dict[Kind, list[str
         usual = max(seen, key=seen.__getitem__, default=None)
         for entry in entries:
             found[kinds.get(entry.path, usual)].append(entry.path)
-    found[MASKS] = _masks(tree.files, unused)
-    found[_DATA] = [p for p in unused(tree.files.ending(".parquet")) if mentioned_split(p)]
+    found[MASKS] = _masks(tree.files, is_unused[:-1])
+    found[_DATA] = [p for p in unused(".parquet") if mentioned_split(p)]
     return {kind: paths for kind, paths in found.items() if kind and paths}
 
 
@@ -125,7 +132,7 @@ def _kind_of(entry: Entry) -> Kind | None:
     return next(kinds, _LIST if is_list else None)
 
 
-def _masks(files: Files, unused: Callable[[Iterable[str]], list[str]]) -> list[str]:
+def _masks(files: Files, is_unused: Mask) -> list[str]:
     """The unused images that their folder or name calls masks, and that another's name fits."""
 
     def holds_masks(folder: str) -> bool:
@@ -140,7 +147,7 @@ def _masks(files: Files, unused: Callable[[Iterable[str]], list[str]]) -> list[s
     is_mask = by_folder[files.folder_numbers(np.arange(len(files)))]
     for ending in _MASK_ENDINGS:
         is_mask |= files.entries.paths.ending_with(ending)
-    masks = unused(images(is_mask))
+    masks = list(images(is_mask & is_unused))
     stems = set(map(stem_key, images(~is_mask))) if masks else set()
     return [p for p in masks if stem_key(p) in stems or stem_key(p).rpartition("_")[0] in stems]
 
@@ -165,7 +172,11 @@ def _has_other_images(listing: Listing, images: FoundImages) -> bool:
 
 
 def report_unread(
-    listing: Listing, used: Collection[str], images: FoundImages, report: Report, note: Note
+    listing: Listing,
+    used: Iterable[Collection[str]],
+    images: FoundImages,
+    report: Report,
+    note: Note,
 ) -> None:
     """Name what was not read. Stop if it is a format that has more images, and none was chosen."""
     if listing.annotations:

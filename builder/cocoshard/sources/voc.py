@@ -5,7 +5,10 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count, takewhile
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 import numpy as np
@@ -17,16 +20,22 @@ from cocoshard.base.values import Record
 from cocoshard.rows import rle
 from cocoshard.rows.pairing import Outline, pair_objects
 from cocoshard.rows.records import to_float, to_int
-from cocoshard.sources.labels import (
+from cocoshard.sources.files.tree import Entry
+from cocoshard.sources.label_index import Pairs
+from cocoshard.sources.label_reader import FilePerRowReader
+from cocoshard.sources.label_records import (
     Fault,
-    FilePerRowReader,
     LabelledImage,
     Labels,
-    decoded_png,
+    PackedLabels,
     field_name,
+    outlined,
+    pack,
+)
+from cocoshard.sources.labels import (
+    decoded_png,
     files_ending,
     keep,
-    outlined,
     split_by_folders,
     without_ending,
 )
@@ -34,6 +43,7 @@ from cocoshard.sources.voc_splits import VocSplits
 
 _DECLARED = re.compile(rb"\s*<\?xml[^>]{0,200}?encoding\s*=\s*[\"']([\w.-]+)")
 _PROLOGUE = re.compile(r"<\?.*?\?>|<!--.*?-->", re.DOTALL)
+_DECIMAL_COMMA = re.compile(r"^(-?\d+),(?!\d{3}$)")
 _FLAGS = ("difficult", "truncated", "occluded")
 _SHAPES = ("name", "bndbox", "robndbox", "polygon")
 _NAMED_CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
@@ -42,6 +52,18 @@ _MASK_FOLDERS = ("SegmentationObject", "SegmentationClass")
 # The colour of the rim around each object, which belongs to none.
 _VOID_INDEX, _VOID_RGB = 255, 0xE0E0C0
 _MOST_MASKS = 1000
+_LARGEST = 1e12
+# The PNG of a file's objects, and that of their classes.
+_Masks: TypeAlias = tuple[Entry, Entry | None]
+
+
+class _File(NamedTuple):
+    labels: PackedLabels
+    # Its `filename`.
+    image_name: str
+    # The PNG files that were read for it, and what did not fit in the first.
+    masks: list[str]
+    doubt: str
 
 
 class VocReader(FilePerRowReader):
@@ -56,29 +78,36 @@ class VocReader(FilePerRowReader):
     def images(self) -> Iterator[LabelledImage]:
         self.keep_shared(files_ending(self.listing, *_NAMES_FILES))
         lists, most = VocSplits(self), limits.LABEL_BYTES
-        self.chosen = {path: given or lists.splits.get(path) for path, given in self.chosen.items()}
-        for path, data, (file_name, labels) in self.parsed_files(read_xml, most + 1, most):
-            if image := self.claim(path, data, self._images_of(path, file_name)):
-                given = self.chosen[path] or self.index.given_split(image)
+        self.given = {**lists.splits, **{path: own for path, own in self.given.items() if own}}
+        has_masks = any(f"/{_MASK_FOLDERS[0]}/" in f"/{own}" for own in self.files.folders)
+
+        def masks_of(pairs: Pairs) -> list[_Masks | None]:
+            return [self._masks_of(path) if has_masks else None for path in pairs.labels]
+
+        for path, fits, file in self.read_files(read_xml, _packed, masks_of, most + 1, most):
+            if image := self.claim(file.labels, self._images_of(path, fits, file.image_name)):
+                given = self.given.get(path) or self.index.given_split(image)
                 split = given or split_by_folders(path, image)
                 if not given and (other := lists.of_other_tasks.get(path)):
                     why = f"only {other} names it, and the splits are those of other lists"
-                    self.leave_out(Code.UNLISTED_IMAGE, path, data, why)
+                    self.leave_out(Code.UNLISTED_IMAGE, path, self.bytes_of(file.labels), why)
                     continue
                 if not given and path.startswith(lists.bases):
                     split = split or "train"
                     message = f"no list names it, so it is in {split}"
                     self.report(Code.NO_SPLIT_VALUE, path, path, message, split)
-                masks = self._masks(path, labels)
-                yield LabelledImage(image, split, keep(path, data) | masks, labels)
+                if file.masks:
+                    self.used.append(file.masks)
+                if file.doubt:
+                    self.report(Code.DOUBTFUL_MASK, file.masks[0], file.masks[0], file.doubt)
+                yield LabelledImage(image, split, file.labels)
         self.report_unlabelled()
         for line, (path, split) in lists.lost_lines.items():
             # If the line names an image, that has its own problem.
             if not self.index.named(line, posixpath.dirname(path)):
                 self.report_line(path, line, [], split)
 
-    def _masks(self, path: str, labels: Labels) -> Record:
-        """Give a file's objects their masks, and return what its copy keeps of the PNG files."""
+    def _masks_of(self, path: str) -> _Masks | None:
         parts = without_ending(path).split("/")
         # The masks' folder is beside that of the XML files, and has the same folders inside it.
         for place in range(len(parts) - 1, -1, -1):
@@ -86,23 +115,31 @@ class VocReader(FilePerRowReader):
             own = ("/".join([*above, folder, *inside]) + ".png" for folder in _MASK_FOLDERS)
             of_objects, of_classes = map(self.files.get, own)
             if of_objects and of_objects.size <= limits.LABEL_BYTES:
-                self.used.add(of_objects.path)
-                kept = [keep(of_objects.path, data := of_objects.read())]
-                if why := _add_masks(labels, data):
-                    self.report(Code.DOUBTFUL_MASK, of_objects.path, of_objects.path, why)
-                elif of_classes and of_classes.size <= limits.LABEL_BYTES:  # It says no more.
-                    self.used.add(of_classes.path)
-                    kept.append(keep(of_classes.path, of_classes.read()))
-                return {"masks": kept}
-        return {}
+                return of_objects, of_classes
+        return None
 
-    def _images_of(self, path: str, file_name: str) -> list[str]:
+    def _images_of(self, path: str, fits: list[str], file_name: str) -> list[str]:
         """The images that fit a file. Its stem comes first, since a renaming leaves `filename`."""
-        if fits := self.by_stem[path]:
+        if len(fits) == 1:
+            return fits
+        if fits:
             ending = posixpath.splitext(file_name)[1].lower()
             return [fit for fit in fits if fit.lower().endswith(ending)] or fits
         base = file_name.replace("\\", "/").rpartition("/")[2]
         return self.index.named_in(path, base) if base else []
+
+
+def _packed(entry: Entry, data: bytes, content: tuple[str, Labels], masks: _Masks | None) -> _File:
+    """A file's labels with their masks, and its copy with those of the PNG files."""
+    (image_name, labels), kept, read, doubt = content, keep(entry.path, data), {}, ""
+    if masks:
+        of_objects, of_classes = masks
+        png = read[of_objects.path] = of_objects.read()
+        doubt = _add_masks(labels, png)
+        if of_classes and not doubt and of_classes.size <= limits.LABEL_BYTES:  # It says no more.
+            read[of_classes.path] = of_classes.read()
+        kept["masks"] = list(map(keep, read, read.values()))
+    return _File(pack(entry.path, kept, labels), image_name, list(read), doubt)
 
 
 def _add_masks(labels: Labels, png: bytes) -> str:
@@ -152,10 +189,11 @@ def read_xml(data: bytes) -> tuple[str, Labels] | None:
     root = _parse(data)
     if root.tag != "annotation":
         return None
-    size = {key: to_int(_text_at(root, f"size/{key}")) or 0 for key in ("width", "height")}
+    size = {key: _whole(_inner_text(root, "size", key)) or 0 for key in ("width", "height")}
     labels = Labels(size if min(size.values()) > 0 else {})
     # An object's parts, such as a hand, lie deeper and are not objects.
-    for number, element in enumerate(root.findall("object") + root.findall("objects/object"), 1):
+    grouped = (own for group in root.findall("objects") for own in group.findall("object"))
+    for number, element in enumerate((*root.findall("object"), *grouped), 1):
         try:
             found, is_swapped = _object(element)
         except ValueError as error:
@@ -165,7 +203,8 @@ def read_xml(data: bytes) -> tuple[str, Labels] | None:
             about = f"object {number} ({shown(found['category_id'])})"
             message = f"{about} has a minimum past its maximum; they were put in order"
             labels.faults.append(Fault(number, message, Code.DOUBTFUL_BOX))
-        labels.objects.append(found | {"id": number})
+        found["id"] = number
+        labels.objects.append(found)
     return _text_at(root, "filename"), labels
 
 
@@ -186,21 +225,32 @@ def _parse(data: bytes) -> Element:
         root = fromstring(text)
     except (ParseError, ValueError) as error:
         raise ValueError(f"it is damaged or cut off ({error})") from None
-    for element in root.iter():
+    tags = "".join(set(map(attrgetter("tag"), root.iter())))
+    for element in root.iter() if "}" in tags or tags != tags.lower() else ():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root
+
+
+_whole = lru_cache(maxsize=4096)(to_int)
 
 
 def _text_at(element: Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
+def _inner_text(root: Element, outer: str, inner: str) -> str:
+    """The text at the path `outer/inner`, which ElementTree takes far longer to follow."""
+    texts = (element.findtext(inner) for element in root.findall(outer))
+    return next((text.strip() for text in texts if text is not None), "")
+
+
 def _object(element: Element) -> tuple[Record, bool]:
     """An object, and whether its corners were swapped. Raises `ValueError`, with the cause."""
     if not (name := _text_at(element, "name")):
         raise ValueError("it has no <name>")
-    found: Record = {"category_id": name, **dict(_fields(element))}
-    turned, box, polygon = map(element.find, ("robndbox", "bndbox", "polygon"))
+    found: Record = _fields(element)
+    found["category_id"] = name
+    turned, box, polygon = element.find("robndbox"), element.find("bndbox"), element.find("polygon")
     if turned is not None:
         return found | outlined([_turned(turned)]), False
     if polygon is not None and len(points := _points(polygon)) >= 6:
@@ -210,19 +260,31 @@ def _object(element: Element) -> tuple[Record, bool]:
     if box is None:
         raise ValueError("it has no <bndbox>")
     left, top, right, bottom = _numbers(box, "xmin", "ymin", "xmax", "ymax")
-    found["bbox"] = [min(left, right), min(top, bottom), abs(right - left), abs(bottom - top)]
-    found.setdefault("area", found["bbox"][2] * found["bbox"][3])
+    width, height = abs(right - left), abs(bottom - top)
+    found["bbox"] = [
+        right if right < left else left,
+        bottom if bottom < top else top,
+        width,
+        height,
+    ]
+    found.setdefault("area", width * height)
     return found, left > right or top > bottom
 
 
 def _numbers(parent: Element, *tags: str) -> list[float]:
+    try:
+        numbers = list(map(float, map(parent.findtext, tags)))  # type: ignore[arg-type]
+        if sum(map(abs, numbers)) < _LARGEST:
+            return numbers
+    except (TypeError, ValueError):
+        pass
     return [_number(tag, _text_at(parent, tag)) for tag in tags]
 
 
 def _number(tag: str, text: str) -> float:
     # One number to a tag, so a comma can only be its decimal mark, unless it groups thousands.
-    text = re.sub(r"^(-?\d+),(?!\d{3}$)", r"\1.", text)
-    if (number := to_float(text)) is None or not abs(number) < 1e12:
+    text = _DECIMAL_COMMA.sub(r"\1.", text) if "," in text else text
+    if (number := to_float(text)) is None or not abs(number) < _LARGEST:
         raise ValueError(f"its <{tag}> is {shown(text) if text else 'missing'}, not a number")
     return number
 
@@ -248,17 +310,21 @@ def _points(polygon: Element) -> list[float]:
     return [_number(tag, texts.get(tag, "")) for n in places for tag in (f"x{n}", f"y{n}")]
 
 
-def _fields(element: Element) -> Iterator[tuple[str, object]]:
+def _fields(element: Element) -> Record:
     """An object's members other than its class and its shape."""
+    found: Record = {}
     for child in element:
+        if (tag := child.tag) in _SHAPES:
+            continue
         text = (child.text or "").strip()
-        if child.tag in _FLAGS:
-            if (number := to_int(text)) is not None:
-                yield child.tag, number
-        elif child.tag in ("score", "confidence"):
+        if tag in _FLAGS:
+            if (number := _whole(text)) is not None:
+                found[tag] = number
+        elif tag in ("score", "confidence"):
             with suppress(ValueError):
-                yield child.tag, _numbers(element, child.tag)[0]
-        elif child.tag == "attributes" and len(child):  # CVAT writes these.
-            yield child.tag, {_text_at(item, "name"): _text_at(item, "value") for item in child}
-        elif text and child.tag not in _SHAPES:
-            yield field_name(child.tag), text
+                found[tag] = _numbers(element, tag)[0]
+        elif tag == "attributes" and len(child):  # CVAT writes these.
+            found[tag] = {_text_at(item, "name"): _text_at(item, "value") for item in child}
+        elif text:
+            found[field_name(tag)] = text
+    return found

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 from cocoshard.base.split_names import (
@@ -16,12 +17,12 @@ from cocoshard.base.split_names import (
 from cocoshard.base.text import decode_text
 from cocoshard.sources.files.image_names import as_prefix, folded
 from cocoshard.sources.files.tree import path_parts
+from cocoshard.sources.label_reader import LabelReader
 from cocoshard.sources.labels import (
-    LabelReader,
     files_ending,
+    folder_of,
     head_of,
     lines_of,
-    read_each,
     stem_key,
     with_parents,
     without_ending,
@@ -52,9 +53,6 @@ class VocSplits:
 
     def __init__(self, reader: LabelReader) -> None:
         self._reader = reader
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
-        for label in reader.chosen:
-            self._by_stem[stem_key(without_ending(label))].append(label)
         # The split of each XML file that is listed, which is that of the first list to name it.
         self.splits: dict[str, str] = {}
         # For each file that the lists of another task name, one of them.
@@ -78,7 +76,7 @@ class VocSplits:
     def _lists(self) -> list[_List]:
         """The lists in `ImageSets`, and those elsewhere that are named for a split."""
         reader, places = self._reader, {}
-        folders = with_parents(set(map(posixpath.dirname, reader.chosen)))
+        folders = with_parents(set(map(folder_of, reader.chosen)))
         for path in files_ending(reader.listing, ".txt"):
             if match := _IMAGE_SET.fullmatch(path):
                 places[path] = (match[2] or "main").lower(), match[1]
@@ -111,9 +109,16 @@ class VocSplits:
 
     @cached_property
     def _classes(self) -> set[str]:
-        entries = [self._reader.files[path] for path in self._reader.chosen]
-        names = {name for _, head in read_each(entries, head_of) for name in _NAME.findall(head)}
+        heads = self._reader.heads(self._reader.chosen)
+        names = {name for head in heads for name in _NAME.findall(head)}
         return {name.decode(errors="replace") for name in names}
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for label in self._reader.chosen:
+            found[stem_key(without_ending(label))].append(label)
+        return found
 
     def _add(self, own: _List) -> None:
         firsts = Counter[str]()
@@ -131,14 +136,15 @@ class VocSplits:
     def _named(self, base: str, line: str) -> list[str]:
         """The XML files that a line names, by a stem or a path, which more may follow."""
         words = line.split()
-        xml = [word for word in words if word.lower().endswith(".xml")]
-        for name in (line, _FLAG.sub("", line), *xml, words[0]):
+        xml = (word for word in words if word.lower().endswith(".xml"))
+        for name in (line, _FLAG.sub("", line), *xml, words[0]) if words[1:] else (line,):
             *folders, stem = path_parts(folded(name).removesuffix(".xml")) or [""]
-            namesakes = (p for p in self._by_stem.get(stem_key(stem), ()) if p.startswith(base))
-            shared = {p: len(set(folders).intersection(folded(p).split("/"))) for p in namesakes}
-            if shared:
-                most = max(shared.values())
-                return [path for path, count in shared.items() if count == most]
+            namesakes = [p for p in self._by_stem.get(stem_key(stem), ()) if p.startswith(base)]
+            if namesakes[1:]:
+                shared = [len(set(folders).intersection(folded(p).split("/"))) for p in namesakes]
+                return list(compress(namesakes, map(max(shared).__eq__, shared)))
+            if namesakes:
+                return namesakes
         return []
 
 

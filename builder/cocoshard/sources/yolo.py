@@ -2,41 +2,45 @@
 
 import posixpath
 import re
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base import limits
 from cocoshard.base.errors import NoRowsError, SourceError
+from cocoshard.base.packed import Indices, Mask, Texts, lots
 from cocoshard.base.problems import Code, Note, Report
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import counted, shown, words_of
 from cocoshard.base.values import Record
-from cocoshard.rows.image_header import Header
+from cocoshard.rows.arrays import indices
 from cocoshard.sources.files.image_names import as_prefix
 from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import Entry, read_entries, require_small
-from cocoshard.sources.labels import (
-    Fault,
-    ImageIndex,
+from cocoshard.sources.files.tree import Entries, read_entries, require_small
+from cocoshard.sources.label_index import ImageIndex
+from cocoshard.sources.label_reader import LabelReader
+from cocoshard.sources.label_records import (
     LabelledImage,
-    LabelReader,
-    Labels,
+)
+from cocoshard.sources.labels import (
     chosen_files,
     files_ending,
-    head_of,
-    header_of,
-    keep,
-    labelled_size,
+    folder_of,
     lines_of,
-    read_each,
     samples,
     split_by_folders,
     stem_key,
     without_ending,
 )
-from cocoshard.sources.unread import MASKS, may_be_label, unread_files
+from cocoshard.sources.unread import MASKS, may_be_labels, unread_files
 from cocoshard.sources.yolo_config import (
     NAMES_FILE,
     categories_of,
@@ -45,17 +49,18 @@ from cocoshard.sources.yolo_config import (
     names_files,
     names_in,
 )
-from cocoshard.sources.yolo_rows import Reading, Row, choose_reading, looks_like_labels, parse_rows
-from cocoshard.storage.faults import explained
+from cocoshard.sources.yolo_files import LONG, LabelText, LabelTexts, Packer
+from cocoshard.sources.yolo_rows import Reading, choose_reading, looks_like_labels, parse_rows
 
 _LABELS = ("labels", "Labels")
 _CVAT_FOLDER = re.compile(r"(?:^|/)obj_(\w+)_data/")
-_LONG_ROW = re.compile(r"\s*(\S+\s+){5}\S")
 # This many of the files with more than boxes, from all over the source, decide how it is read.
 _JUDGED_FILES = 1000
 
 
 class YoloReader(LabelReader):
+    """Images are known by their positions in the index, and label files by theirs in `files`."""
+
     name, ending = "yolo", ".txt"
 
     def __init__(self, listing: Listing, report: Report, note: Note) -> None:
@@ -66,20 +71,25 @@ class YoloReader(LabelReader):
         if config.channels:
             self.settings["channels"] = config.channels
         self._lost_splits = {stem_key(line): split for _, line, split, _ in self._division.lost}
-        # Each image's label file. `a.jpg` and `a.png` share one.
-        self._labels: dict[str, str] = {}
+        self._images = self.files.find(self.index.paths)
+        # Each image's label file, or -1. `a.jpg` and `a.png` share one.
+        self._labels = np.full(len(self._images), -1)
+        # The images that have one, in the order in which they got it.
+        self._paired = indices(())
         # Label files with no image of their own, and the images that fit each.
         self._unpaired: dict[str, list[str]] = {}
-        self._pair(sorted(filter(may_be_label, self.chosen.keys() - self._division.lists)))
-        labels = {*self._labels.values(), *self._unpaired}
-        require_small(map(self.files.__getitem__, sorted(labels)), limits.LABEL_BYTES)
-        if not labels:
+        texts = self.files.find(may_be_labels(self.chosen))
+        self._pair(np.setdiff1d(texts, self.files.find(Texts.of(self._division.lists))))
+        labels = np.union1d(self._labels[self._paired], self.files.find(Texts.of(self._unpaired)))
+        require_small(self.files.entries.take(labels), limits.LABEL_BYTES)
+        if not len(labels):
             raise NoRowsError(
                 f"{listing.location} has no YOLO label files: none in `labels/` where the images "
                 "are in `images/`, or beside them. Give the folder that holds both."
             )
-        others = [p for p in files_ending(listing, ".txt", ".names", ".labels") if p not in labels]
-        paths = names_files(others, config, set(map(posixpath.dirname, labels)))
+        texts = self.files.find(files_ending(listing, ".txt", ".names", ".labels"))
+        others = list(self.files.paths_at(np.setdiff1d(texts, labels)))
+        paths = names_files(others, config, self._folders_of(labels))
         config.names = config.names or names_in(listing, paths)
         self._named_count = max(config.names, default=-1) + 1
         self._most_classes = self._named_count + limits.UNNAMED_CLASSES
@@ -90,108 +100,121 @@ class YoloReader(LabelReader):
         shared += (path for path in others if NAMES_FILE.fullmatch(posixpath.basename(path)))
         shared += (p for p in files_ending(listing, "notes.json") if self.files[p].size < 1 << 20)
         self.keep_shared(list(dict.fromkeys(shared)))
-        self.used |= labels
+        self.used.append(self.files.paths_at(labels))
 
     @classmethod
     def detect(cls, listing: Listing) -> bool:
-        texts = [path for path in chosen_files(listing, ".txt") if may_be_label(path)]
+        texts = may_be_labels(chosen_files(listing, ".txt"))
         if not texts:
             return False
         index, has_rows = ImageIndex(listing), False
         for path in (path for path, head in samples(listing, texts) if looks_like_labels(head)):
             # Other programs write rows of numbers too, but not there, or for each image.
-            if index.has_stem(path) or "labels/" in path or _CVAT_FOLDER.search(path):
+            if "labels/" in path or _CVAT_FOLDER.search(path) or index.has_stem(path):
                 return True
             has_rows = True
-        if not (has_rows or any(map(index.has_stem, texts))):
+        if not (has_rows or index.have_stems(texts).any()):
             return False
         names = files_ending(listing, ".names", "classes.txt")
         return bool(names or next(find_configs(listing), None))
 
-    def _pair(self, texts: list[str]) -> None:
+    def _folders_of(self, positions: Indices) -> set[str]:
+        numbers = np.unique(self.files.folder_numbers(positions))
+        return {self.files.folders[number][:-1] for number in numbers.tolist()}
+
+    def _folder_pairs(self, images: Indices) -> tuple[list[tuple[str | None, str]], Indices]:
+        """The distinct folders of some images' label files and their own, and each one's pair.
+
+        A folder is empty or ends in "/", and is None where there is no label file.
+        """
+        folders, labels = self.files.folders, self._labels[images]
+        theirs = np.where(labels < 0, -1, self.files.folder_numbers(labels))
+        codes = theirs * len(folders) + self.files.folder_numbers(self._images[images])
+        codes, numbers = np.unique(codes, return_inverse=True)
+        pairs = (divmod(code, len(folders)) for code in codes.tolist())
+        return [(None if a < 0 else folders[a], folders[b]) for a, b in pairs], numbers
+
+    def _pair(self, texts: Indices) -> None:
         """Pair text files with images, by the trainers' own rules and then by stem alone."""
-        index, places = self.index, {without_ending(path): path for path in texts}
-        folders_for = cache(_label_folders)
-        for image in index.paths:
-            folder, _, stem = without_ending(image).rpartition("/")
-            found = (places.get(prefix + stem) for prefix in folders_for(folder))
-            if label := next(filter(None, found), None):
-                self._labels[image] = label
+        self._pair_by_rules(texts)
         # Of the others, those are label files that lie in a folder of labels and are not prose.
-        used = set(self._labels.values())
-        texts = [path for path in texts if path not in used]
-        sampled = (path for path, head in samples(self.listing, texts) if looks_like_labels(head))
-        folders = set(map(posixpath.dirname, (*used, *sampled)))
-        texts = [path for path in texts if posixpath.dirname(path) in folders]
-        heads = read_each([self.files[p] for p in texts if not index.has_stem(p)], head_of)
-        prose = {entry.path for entry, head in heads if not _starts_like_a_row(head)}
-        for label, fits in index.pair([p for p in texts if p not in prose], self._labels).items():
-            if len(set(map(without_ending, fits))) == 1 and fits[0] not in self._labels:
-                self._labels |= dict.fromkeys(fits, label)
-            else:
-                self._unpaired[label] = fits
+        used = self._labels[self._paired]
+        paths = self.files.paths_at(np.setdiff1d(texts, used))
+        sampled = (path for path, head in samples(self.listing, paths) if looks_like_labels(head))
+        folders = self._folders_of(used).union(map(folder_of, sampled))
+        paths = Texts.of(path for path in paths if folder_of(path) in folders)
+        is_label = self.index.have_stems(paths)
+        heads = self.heads(paths.take(np.flatnonzero(~is_label)))
+        is_label[~is_label] = list(map(_starts_like_a_row, heads))
+        known = (((a or "")[:-1], b[:-1]) for a, b in self._folder_pairs(self._paired)[0])
+        paired = array("q", self._paired.tobytes())
+        for lot in lots(self.index.pair(paths.take(np.flatnonzero(is_label)), known).items()):
+            labels = self.files.find(Texts.of(label for label, _ in lot)).tolist()
+            found = self.index.paths.lookup.find(Texts.of(p for _, fits in lot for p in fits))
+            positions = iter(found.tolist())
+            for label, (path, fits) in zip(labels, lot, strict=True):
+                images = [next(positions) for _ in fits]
+                if len(set(map(without_ending, fits))) == 1 and self._labels[images[0]] < 0:
+                    paired.extend(image for image in images if self._labels[image] < 0)
+                    self._labels[images] = label
+                else:
+                    self._unpaired[path] = fits
+        self._paired = np.array(paired)
+
+    def _pair_by_rules(self, texts: Indices) -> None:
+        # Of `a.TXT` and `a.txt` the last counts, and Arrow finds the first.
+        places = Texts.of(map(without_ending, self.files.paths_at(texts := texts[::-1])))
+        stems, folders = self.index.places.split_paths()[1], self.files.folder_numbers(self._images)
+        held = set(map(as_prefix, self._folders_of(texts)))
+        choices = [[p for p in _label_folders(own[:-1]) if p in held] for own in self.files.folders]
+        counts = indices(map(len, choices))[folders]
+        for turn in range(counts.max(initial=0)):
+            images = np.flatnonzero((self._labels < 0) & (counts > turn))
+            prefixes = Texts.of("".join(own[turn : turn + 1]) for own in choices)
+            parts = prefixes.take(folders[images]).array, stems.take(images).array
+            wanted = pc.binary_join_element_wise(*parts, pa.scalar(b"", pa.large_binary()))
+            found = pc.index_in(wanted, places.array).fill_null(-1).to_numpy()
+            self._labels[images] = np.where(found < 0, -1, texts[found])
+        self._paired = np.flatnonzero(self._labels >= 0)
 
     def images(self) -> Iterator[LabelledImage]:
-        splits = self._splits()
-        self._report_left_out(splits)
-        self._leave_out_doubted(splits)
-        entries = [self.files[self._labels[image]] for image in splits if image in self._labels]
+        images, splits = self._splits()
+        self._report_left_out(images)
+        is_kept = self._undoubted(images, splits)
+        images, splits = images[is_kept], splits[is_kept]
         # The label files wait here until all have been seen, since any may decide their reading.
         with SpooledTemporaryFile(1 << 22) as spool:
-            longer = []
-            for entry, data in read_each(entries, Entry.read):
-                if any(map(_LONG_ROW.match, lines_of(data))):
-                    longer.append((spool.tell(), entry))
-                with explained("write", "the temporary folder"):
-                    spool.write(data)
-            rows = []
-            for start, entry in longer[:: len(longer) // _JUDGED_FILES + 1]:
-                spool.seek(start)
-                rows += parse_rows(entry.path, spool.read(entry.size), self._most_classes)[0]
-            reading = self._reading(rows, 2 * len(longer) > sum(e.size > 0 for e in entries))
-            del rows
-            spool.seek(0)
-            for entry, header in read_each([self.files[path] for path in splits], header_of):
-                label = self._labels.get(entry.path)
-                data = spool.read(self.files[label].size) if label else b""
-                yield self._labelled(entry.path, splits[entry.path], header, data, reading)
+            texts = LabelTexts(self, self._labels[images], spool)
+            named = frozenset(number for number, name in self._config.names.items() if name)
+            packer = Packer(
+                self._reading(texts), self.listing.options.exif, named, self._most_classes
+            )
 
-    def _reading(self, rows: list[Row], are_most_files: bool) -> Reading:
+            def lot_at(at: Indices) -> tuple[Entries, list[LabelText]]:
+                return self.files.entries.take(self._images[images[at]]), texts.read(at)
+
+            results = self.in_lots(packer.pack, texts.sizes, lot_at)
+            paths = self.index.paths.take(images)
+            for image, split, (packed, unnamed) in zip(paths, splits, results, strict=True):
+                for label, line in unnamed:
+                    self._unnamed[label] += 1
+                    self._first_uses.setdefault(label, (packed.path, line))
+                yield LabelledImage(image, split or None, packed)
+
+    def _reading(self, texts: LabelTexts) -> Reading:
         """The source's reading, by the rows of files that have more than boxes."""
-        longer, shape = [row for row in rows if row.numbers[4:]], self._config.keypoints
+        files, shape = np.flatnonzero(texts.forms == LONG), self._config.keypoints
+        judged = (texts.read(at)[0] for at in files[:: len(files) // _JUDGED_FILES + 1, None])
+        rows = (parse_rows(path, data, self._most_classes)[0] for path, data, _ in judged)
+        longer = [row for own in rows for row in own if row.numbers[4:]]
         reading = choose_reading(longer, shape)
-        if reading.refusal and are_most_files:
+        if reading.refusal and 2 * len(files) > np.count_nonzero(texts.sizes):
             raise SourceError(f"Most files have rows like {longer[0]}: {reading.refusal}.")
         if reading.first:
             self.note(f"Rows like {longer[0]} were read with a {reading.first} after the class.")
         if reading.keypoints and not shape:
             self.note(f"No YAML has a `kpt_shape`. Rows like {longer[0]} were read as poses.")
         return reading
-
-    def _labelled(
-        self, image: str, split: str | None, header: Header | None, data: bytes, reading: Reading
-    ) -> LabelledImage:
-        path = self._labels.get(image, "")
-        label_file = keep(path, data) if path else {}
-        if header is None:  # Reading its row will report it, with the cause.
-            return LabelledImage(image, split, label_file, Labels())
-        rows, faults = parse_rows(path, data, self._most_classes)
-        size, objects = labelled_size(header, self.listing.options.exif), []
-        for _, line, label, numbers, _ in rows:
-            try:
-                found = reading.object_of(numbers, size)
-            except ValueError as error:
-                faults.append(Fault(line, f"line {line} is left out: {error}"))
-                continue
-            found.update(category_id=label, id=line)
-            objects.append(found)
-            if not self._config.names.get(label):
-                self._unnamed[label] += 1
-                self._first_uses.setdefault(label, (path, line))
-        if header.orientation != 1:
-            label_file["as_displayed"] = True
-        labels = Labels({"width": size[0], "height": size[1]}, objects, sorted(faults))
-        return LabelledImage(image, split, label_file, labels)
 
     def categories(self, keys: Collection[int]) -> dict[int, Record]:
         count = max(self._named_count, max(keys, default=-1) + 1)
@@ -209,59 +232,71 @@ class YoloReader(LabelReader):
             self.report(Code.UNKNOWN_CATEGORY, path, number, message)
         return categories
 
-    def _splits(self) -> dict[str, str | None]:
-        """The images that become rows, each with its split."""
-        labels, listed_splits = self._labels, self._division.splits
-        folders = set(map(posixpath.dirname, labels))
+    def _splits(self) -> tuple[Indices, npt.NDArray[np.object_]]:
+        """The images that become rows, and the split of each, or ""."""
+        pairs, numbers = self._folder_pairs(np.arange(len(self._images)))
+        folders = {folder for label_folder, folder in pairs if label_folder is not None}
         roots = set(map(_images_root, folders)) - {None}
         # Where --annotations chose some label files, the images of the rest are no backgrounds.
         is_part = len(self.chosen) < len(files_ending(self.listing, ".txt"))
-        # Any of these may have objects, so none can be called a background.
-        doubted = {image for fits in self._unpaired.values() for image in fits}
-        splits, others = {}, []
-        for image in self.index.paths:
-            label, folder = labels.get(image, ""), posixpath.dirname(image)
+
+        def each(value: Callable[[str, str], object], kind: type) -> npt.NDArray[Any]:
+            return np.array([value(a or "", b) for a, b in pairs], kind)[numbers]
+
+        def is_among(_: str, folder: str) -> bool:
             root = None if folder in folders else _images_root(folder)
-            is_among = folder in folders or (root and (root in roots or split_by_folders(image)))
-            if not label and (image in doubted or (is_part and folder not in folders)):
-                continue
-            if image in listed_splits if listed_splits else is_among:
-                given = self.chosen.get(label) or self.index.given_split(image)
-                splits[image] = given or listed_splits.get(image) or _folders_split(label, image)
-            elif not label:
-                others.append(image)
-        if others:
+            return folder in folders or bool(root and (root in roots or split_by_folders(folder)))
+
+        # Any of these may have objects, so none can be called a background.
+        doubted = Texts.of(image for fits in self._unpaired.values() for image in fits)
+        is_doubted = each(lambda _, folder: is_part and folder not in folders, bool)
+        is_doubted[self.index.paths.lookup.find(doubted)] = True
+        is_bare, listed = self._labels < 0, self._division.splits
+        is_row = listed != "" if listed.any() else each(is_among, bool)
+        if len(others := np.flatnonzero(is_bare & ~is_doubted & ~is_row)):
             self.note(
                 f"Passed over: {counted(len(others), 'image')} with no label file and in no "
-                f"split, such as {shown(others[0])}."
+                f"split, such as {shown(self.index.paths[others[0]])}."
             )
-        return splits
+        of_files = np.full(len(self.files) + 1, "", object)
+        of_files[self.files.find(Texts.of(self.given))] = [own or "" for own in self.given.values()]
+        splits = np.array([_folders_split(a, b) or "" for a, b in pairs], object)[numbers]
+        of_folders = each(lambda _, folder: self.index.given_split(folder) or "", object)
+        for stronger in (listed, of_folders, of_files[self._labels]):
+            splits = np.where(stronger == "", splits, stronger)
+        images = np.flatnonzero(is_row & ~(is_bare & is_doubted))
+        return images, splits[images]
 
-    def _leave_out_doubted(self, splits: dict[str, str | None]) -> None:
-        """Take out the images with no label file that need not be backgrounds."""
-        if not (bare := [image for image in splits if image not in self._labels]):
-            return
+    def _undoubted(self, images: Indices, splits: npt.NDArray[np.object_]) -> Mask:
+        """False for the images with no label file that need not be backgrounds."""
+        is_kept = self._labels[images] >= 0
+        if not len(positions := np.flatnonzero(~is_kept)):
+            return is_kept
         unread = unread_files(self.listing, self.used)
-        for mask in set(unread.get(MASKS, ())).intersection(bare):
-            del splits[mask]
-        bare = [image for image in bare if image in splits]
+        bare = dict(zip(self.index.paths.take(images[positions]), positions.tolist(), strict=True))
+        for mask in unread.get(MASKS, ()):
+            bare.pop(mask, None)
         others = [path for kind, paths in unread.items() if kind.ending for path in paths]
         namesakes = {stem_key(without_ending(path)): path for path in others}
         # A file that has no image's name holds the labels of many, as COCO's does.
-        whole = next((path for path in others if not self.index.has_stem(path)), None)
-        labelled = {splits[image] or "train" for image in splits if image in self._labels}
-        strays = self._strays(bare)
-        for image in bare:
-            split, (folder, stem) = splits[image] or "train", posixpath.split(without_ending(image))
-            places = (f"{prefix}{stem}.txt" for prefix in _label_folders(folder))
+        has_whole = not self.index.have_stems(Texts.of(others)).all()
+        labelled = {split or "train" for split in set(splits[is_kept])}
+        strays, label_folders = self._strays(list(bare)), cache(_label_folders)
+        for image, position in bare.items():
+            split, (folder, stem) = (
+                splits[position] or "train",
+                posixpath.split(without_ending(image)),
+            )
+            places = (f"{prefix}{stem}.txt" for prefix in label_folders(folder))
             if other := namesakes.get(stem_key(image)) or strays.get(image):
                 why = f"it has no label file, and {other} may hold its objects"
-            elif split not in labelled and (split != "test" or whole):
+            elif split not in labelled and (split != "test" or has_whole):
                 why = f"no image of the {split} split has a label file"
             elif not (why := next(filter(None, map(self.listing.tree.why_unreadable, places)), "")):
+                is_kept[position] = True
                 continue
-            del splits[image]
             self.report_unlabelled_image(image, why, split)
+        return is_kept
 
     def _strays(self, bare: list[str]) -> dict[str, str]:
         """For each of these images, a label file that no image fits and that may be its own.
@@ -274,7 +309,8 @@ class YoloReader(LabelReader):
                 lost[as_prefix(posixpath.dirname(path))].append(path)
         for image in bare if lost else ():
             by_folder[posixpath.dirname(image)].append(image)
-        usual = {posixpath.dirname(a): posixpath.dirname(b) for a, b in self._labels.items()}
+        pairs, numbers = self._folder_pairs(self._paired[: None if lost else 0])
+        usual = {pairs[number][1][:-1]: pairs[number][0] or "" for number in numbers.tolist()}
         for folder, images in by_folder.items():
             prefixes = {*_label_folders(folder), as_prefix(usual.get(folder, folder))}
             paths = sorted(path for prefix in prefixes for path in lost.get(prefix, ()))
@@ -288,19 +324,22 @@ class YoloReader(LabelReader):
         return found
 
     def split_of(self, path: str) -> str | None:
-        return self._lost_splits.get(stem_key(without_ending(path))) or _folders_split(path, "")
+        return self._lost_splits.get(stem_key(without_ending(path))) or _folders_split(path)
 
-    def _report_left_out(self, splits: dict[str, str | None]) -> None:
+    def _report_left_out(self, rows: Indices) -> None:
         """Report the label files and the lists' lines that give no row."""
-        used, division = set(map(self._labels.get, splits)), self._division
-        unlisted = {label: image for image, label in self._labels.items() if label not in used}
+        division = self._division
+        images = self._paired[~np.isin(self._labels[self._paired], self._labels[rows])]
+        labels = self.files.paths_at(self._labels[images])
+        unlisted = dict(zip(labels, self.index.paths.take(images), strict=True))
         paths = [*unlisted, *self._unpaired]
-        for path, data in zip(paths, read_entries([self.files[p] for p in paths]), strict=True):
+        for path, data in zip(paths, read_entries(self.files.entries_of(paths)), strict=True):
             if path in unlisted:
                 why = f"no split lists its image {unlisted[path]}"
                 self.leave_out(Code.UNLISTED_IMAGE, path, data, why)
             elif len(set(map(without_ending, fits := self._unpaired[path]))) == 1:
-                why = f"its image {fits[0]} has the labels of {self._labels[fits[0]]}"
+                owner = self._labels[self.index.paths.lookup.positions(fits[0])[0]]
+                why = f"its image {fits[0]} has the labels of {self.files.entries.paths[owner]}"
                 self.leave_out(Code.CONFLICTING_ANNOTATION, path, data, why)
             else:
                 self.leave_unpaired(path, data, fits)
@@ -318,9 +357,10 @@ def _images_root(folder: str) -> str | None:
     return match[0] if match else None
 
 
-def _folders_split(label: str, image: str) -> str | None:
-    subset = _CVAT_FOLDER.search(label or image)
-    return split_name(subset[1]) if subset else split_by_folders(label, image)
+def _folders_split(label: str | None, image: str = "") -> str | None:
+    """The split that the folders in a label file's path name, or else those in its image's."""
+    subset = _CVAT_FOLDER.search(image if label is None else label)
+    return split_name(subset[1]) if subset else split_by_folders(label or "", image)
 
 
 def _label_folders(folder: str) -> list[str]:

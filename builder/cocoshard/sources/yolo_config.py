@@ -1,17 +1,22 @@
 """What a YOLO source says of its classes and splits, in a YAML, a `.data` file or plain lists."""
 
+import io
 import posixpath
 import re
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from cocoshard.base import limits
 from cocoshard.base.errors import SourceError
+from cocoshard.base.packed import Indices, lots
 from cocoshard.base.problems import Note
 from cocoshard.base.split_names import (
+    MAY_BE_LIST,
     exact_meaning,
     folder_split,
     is_trainval,
@@ -21,17 +26,20 @@ from cocoshard.base.split_names import (
 )
 from cocoshard.base.text import decode_text, flag, listed, shown
 from cocoshard.base.values import Record
+from cocoshard.rows.arrays import indices
 from cocoshard.rows.labels import placeholder
 from cocoshard.sources.files.image_names import TailIndex, as_prefix, folded, holds_derived
 from cocoshard.sources.files.listing import Listing
 from cocoshard.sources.files.tree import path_parts, require_small
+from cocoshard.sources.label_index import ImageIndex
 from cocoshard.sources.labels import (
     ENDINGS,
-    ImageIndex,
     chosen_files,
     contradicts,
     files_ending,
+    folder_of,
     head_of,
+    split_by_folders,
     with_parents,
 )
 
@@ -224,10 +232,10 @@ def _keypoint_facts(config: Config, count: int, number: int, name: str) -> Recor
 def divide(listing: Listing, index: ImageIndex, configs: list[Config], note: Note) -> "Division":
     """How the images are divided, by the one config that describes them or else by lists."""
     found = [Division(listing, index, config) for config in configs or [Config()]]
-    found = [own for own in found if own.splits] or found
+    found = [own for own in found if own.splits.any()] or found
     # Darknet's file says less than a YAML beside it.
     found = [own for own in found if not own.config.path.endswith(".data")] or found
-    facts = [(own.config.names, own.config.keypoints, own.splits) for own in found]
+    facts = [(own.config.names, own.config.keypoints, list(own.splits)) for own in found]
     division, path = found[0], found[0].config.path
     if any(other != facts[0] for other in facts[1:]):
         raise SourceError(
@@ -236,7 +244,7 @@ def divide(listing: Listing, index: ImageIndex, configs: list[Config], note: Not
         )
     if unfound := listed(division.unfound, 3):
         note(f"{path}: no images are at {unfound}, so the folders' names decide.")
-    if not division.splits:
+    if not division.splits.any():
         division.add_plain_lists()
     return division
 
@@ -247,9 +255,9 @@ class Division:
     def __init__(self, listing: Listing, index: ImageIndex, config: Config) -> None:
         self.config, self._listing, self._index = config, listing, index
         self._texts = files_ending(listing, *_LIST_ENDINGS)
-        self._folders = with_parents(set(map(posixpath.dirname, index.paths)))
-        # Each image's split. It is empty if nothing lists any, and then the folders' names decide.
-        self.splits: dict[str, str] = {}
+        self._folders = with_parents(index.folders)
+        # The split of each of the index's images, or "". If none has one, their folders decide.
+        self.splits: npt.NDArray[np.object_] = np.full(len(index.paths), "", object)
         # The lists of images that were read.
         self.lists: list[str] = []
         # A list, one of its lines, its split, and the images that fit the line if not just one.
@@ -278,20 +286,23 @@ class Division:
             elif exact_meaning(key):
                 self._add(self._images_in(place), split)
             # A key such as `root` or `train_labels` may lead to images too, and is no split.
-            elif self.splits or key.lower() in value.lower():
+            elif self.splits.any() or key.lower() in value.lower():
                 images = self._images_in(place)
-                if self.splits.keys().isdisjoint(images):
+                if not self.splits[images].any():
                     self._add(images, split)
         # A folder may have been renamed, as from `valid` to `val`.
-        if self.splits and self.unfound:
-            for image in self._images_in(near):
-                if (own := folder_split(image[len(near) :].split("/")[:-1])) and own in unfound:
-                    self.splits.setdefault(image, own)
+        if self.unfound and self.splits.any():
+            images = self._images_in(near)
+            images = images[self.splits[images] == ""]
+            named = (split_by_folders(path[len(near) :]) for path in self._index.paths.take(images))
+            self.splits[images] = [own if own in unfound else "" for own in named]
 
     def add_plain_lists(self) -> None:
         """Divide by `train.txt` and the like, in place of a config that gives no split."""
         self.lost, self.lists, config_lists = [], [], self.lists
-        named = ((listed_split(posixpath.basename(p)), p) for p in self._texts)
+        named = (
+            (listed_split(posixpath.basename(p)), p) for p in self._texts.matching(MAY_BE_LIST)
+        )
         lists = [(is_trainval(p), split_order(own), p) for own, p in named if own]
         # Lists of bare stems are VOC's, and are out of date once folders divide the images.
         by_stems = not any(folder_split(folder.split("/")) for folder in self._folders)
@@ -311,7 +322,9 @@ class Division:
         if not is_list and not path_parts(value):  # `train: .`
             return near
         last = folded(parts[-1])
-        places = self._texts if is_list else self._folders
+        # Folding changes only the case of a plain name.
+        pattern = rf"(?i)(^|/){re.escape(last) if last.isascii() else ''}$|[^!-$&-~][^/]*$"
+        places = self._texts.matching(pattern) if is_list else self._folders
         namesakes = [place for place in places if folded(posixpath.basename(place)) == last]
         length, fits = TailIndex(namesakes, folded).best("/".join(parts))
         # Without the folder that named its split, the tail `images` could be any split's.
@@ -329,22 +342,22 @@ class Division:
         is_clear = len(fits) == 1 or (fits and distance(fits[0]) < distance(fits[1]))
         return fits[0] if is_clear else None
 
-    def _images_in(self, folder: str) -> list[str]:
-        paths, prefix = self._index.paths, as_prefix(folder)
-        return paths[bisect_left(paths, prefix) : bisect_left(paths, f"{prefix}\U0010ffff")]
+    def _images_in(self, folder: str) -> Indices:
+        return np.flatnonzero(self._index.paths.starting_with(as_prefix(folder)))
 
-    def _add_list(self, path: str, split: str, also: str = "") -> None:
+    def _add_list(self, path: str, split: str, also: str | None = None) -> None:
         """Put a list's images in a split, but for those that are in the split `also`."""
-        images, lines = [], _text_of(self._listing, path).split("\n")
-        for line in filter(None, (line.strip().strip('"') for line in lines)):
-            if len(fits := self._index.named(line, posixpath.dirname(path))) == 1:
-                images += fits
-            elif path not in self.lists:
-                self.lost.append((path, line, split, fits))
+        found, lines = [indices(())], io.StringIO(_text_of(self._listing, path))
+        for lot in lots(filter(None, (line.strip().strip('"') for line in lines))):
+            images, misfits = self._index.positions_named(lot, folder_of(path))
+            found.append(images[self.splits[images] != also])
+            if path not in self.lists:
+                self.lost += ((path, line, split, fits) for line, fits in misfits)
         self.lists.append(path)
-        self._add([image for image in images if self.splits.get(image) != also], split)
+        images = np.concatenate(found)
+        self._add(images[np.sort(np.unique(images, return_index=True)[1])], split)
 
-    def _add(self, images: list[str], split: str) -> None:
-        for image in dict.fromkeys(images):
-            if (first := self.splits.setdefault(image, split)) != split:
-                self.repeated[first, split] += 1
+    def _add(self, images: Indices, split: str) -> None:
+        firsts = self.splits[images]
+        self.splits[images[firsts == ""]] = split
+        self.repeated.update((first, split) for first in firsts[(firsts != "") & (firsts != split)])

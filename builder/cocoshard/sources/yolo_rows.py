@@ -17,7 +17,14 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.rows.shapes import count_labelled
-from cocoshard.sources.labels import Fault, Size, lines_of, outlined
+from cocoshard.sources.label_records import (
+    Fault,
+    outlined,
+)
+from cocoshard.sources.labels import (
+    Size,
+    lines_of,
+)
 
 # A rotated box's corners may lie well outside the image, but no share is this large.
 _MOST_SHARE = 2.0

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain, compress, pairwise, repeat
+from itertools import chain, compress, pairwise
 from operator import attrgetter
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
@@ -22,19 +22,19 @@ import numpy.typing as npt
 
 from cocoshard.base import limits
 from cocoshard.base.errors import CocoshardError, SourceChangedError, SourceError
-from cocoshard.base.packed import Indices, Spool, gathered, hashes_of, spilled
+from cocoshard.base.packed import Indices, Spool, Texts, gathered, hashes_of
 from cocoshard.base.process import TempFolder
 from cocoshard.base.progress import progress
 from cocoshard.base.text import decode, shown
 from cocoshard.base.values import Record, dump_bytes, loads
 from cocoshard.base.workers import WORTH_HELPERS, current_pool, spread
-from cocoshard.rows.arrays import indices
 from cocoshard.rows.records import is_struct_key, parse_record
 from cocoshard.sources.files.tree import Entry, Folder, require_small
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import BLOCK_BYTES
 
 IN_MEMORY_BYTES = 16 << 20
+_SMALL_GAP = 64
 
 
 class BrokenJsonError(SourceError):
@@ -131,7 +131,16 @@ class Records:
             block = self.text.read(first, last)
             pieces = cut(block, (self.starts - first).tolist(), self.lengths.tolist())
         else:
-            pieces = self.text.pieces(self.starts.tolist(), self.lengths.tolist())
+            # Records that follow one another, as an image's often do, are read together.
+            ends = self.starts + self.lengths
+            gaps = self.starts[1:] - ends[:-1]
+            firsts = np.flatnonzero(np.append(True, (gaps < 0) | (gaps > _SMALL_GAP)))
+            sizes = ends[np.append(firsts[1:], 0) - 1] - self.starts[firsts]
+            pieces = self.text.pieces(self.starts[firsts].tolist(), sizes.tolist())
+            if len(pieces) < len(self):
+                shifts = self.starts[firsts] - (sizes.cumsum() - sizes)
+                starts = self.starts - np.repeat(shifts, np.diff(firsts, append=len(self)))
+                pieces = cut(b"".join(pieces), starts.tolist(), self.lengths.tolist())
         if not np.array_equal(hashes_of(pieces), self.hashes):
             raise SourceChangedError.about(self.text.name)
         return pieces
@@ -365,21 +374,28 @@ def outline(text: JsonText) -> dict[str, Any]:
 
 
 def write_lists(
-    name: str, lists: Mapping[str, Iterable[bytes]], folder: TempFolder
+    name: str, lists: Mapping[str, Iterable[Texts]], folder: TempFolder
 ) -> tuple[JsonText, dict[str, ArraySpan]]:
-    """Write lines of JSON as arrays, noting where each record lies, so that no scan is needed."""
+    """Write lots of JSON lines as arrays, noting where each record lies, so that no scan is needed.
+
+    Each line starts with a comma.
+    """
     spans = {}
     with (
         explained("write", "the temporary folder"),
         NamedTemporaryFile(dir=folder.path, delete=False) as file,
     ):
-        for key, lines in lists.items():
-            start, marks = file.tell(), chain([b"["], repeat(b","))
-            sizes = indices(map(file.file.write, map(bytes.__add__, marks, lines)))
-            file.write(b"]" if len(sizes) else b"[]")
-            # Each size counts the mark before its record, and the line's end after it.
-            ends = start + np.cumsum(sizes)
-            spans[key] = ArraySpan(start, file.tell(), spilled(ends - sizes + 1), spilled(ends - 1))
+        for key, lots in lists.items():
+            start, starts, ends = file.tell(), Spool(np.int64), Spool(np.int64)
+            file.write(b"[")
+            for lines in filter(len, lots):
+                bounds, data = lines.buffers
+                first = bounds[0] + (not starts.length)
+                starts.add(bounds[:-1] + (file.tell() - first + 1))
+                ends.add(bounds[1:] + (file.tell() - first - 1))
+                file.write(data[first : bounds[-1]].data)
+            file.write(b"]")
+            spans[key] = ArraySpan(start, file.tell(), starts.finish(), ends.finish())
         size = file.tell()
         if size > IN_MEMORY_BYTES:
             return JsonText(name, file.name, size, folder), spans

@@ -164,14 +164,10 @@ class _Lister:
             raise SourceError(f"The source {self.listing.location} does not exist. Check the path.")
 
     def _add_folder(self, folder: Folder) -> Texts:
-        count = 0
-
-        def seen(entry: Entry) -> None:
-            nonlocal count
-            if not (count := count + 1) % 1000:
-                advance(1000)
-            if entry.size >= WORTH_HELPERS:
-                self.on_large(entry)
+        def seen(entries: Entries) -> None:
+            advance(len(entries))
+            for position in np.flatnonzero(entries.sizes >= WORTH_HELPERS).tolist():
+                self.on_large(entries[position])
 
         with progress("Listing", unit="file") as advance, current_pool().occupied():
             return self.tree.add(folder.entries(self.tree.unreadable, seen))

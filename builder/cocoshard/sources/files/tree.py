@@ -10,7 +10,8 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,7 +50,10 @@ _OUTPUT_FILE = re.compile(
     r"README\.md|dataset_(infos|dict)\.json|data/[^/]+\.parquet"
     r"|[^/]+/(state\.json|dataset_info\.json|[^/]+\.arrow)"
 )
-_COMMON_IMAGES = (".jpg", ".png", ".jpeg", ".JPG")
+# The bits in which three capital letters differ from small ones.
+_ANY_CASE = 0x202020
+# So many files are listed before any is looked at.
+_LISTED = 2000
 
 
 class Entry(NamedTuple):
@@ -75,7 +79,7 @@ class Entry(NamedTuple):
 
     def key(self) -> int:
         """A hash of the path, size and stamp, which differs when the file may have changed."""
-        return xxhash.xxh3_64_intdigest(ascii(self[:3]).encode())
+        return next(_keys([self[:3]]))
 
 
 class Volume(Protocol):
@@ -174,15 +178,25 @@ class Entries(Packed[Entry]):
 def _as_columns(entries: list[Entry]) -> Entries:
     paths, sizes, stamps, own_volumes, addresses = zip(*entries, strict=True)
     volumes = {volume: number for number, volume in enumerate(dict.fromkeys(own_volumes))}
-    return Entries(
-        Texts.of(paths),
-        Texts.of(stamps),
-        Texts.of(addresses),
-        np.array(sizes, np.int64),
-        np.fromiter(map(Entry.key, entries), np.uint64),
-        np.fromiter(map(volumes.__getitem__, own_volumes), np.int32),
-        tuple(volumes),
-    )
+    numbers = np.fromiter(map(volumes.__getitem__, own_volumes), np.int32)
+    return _entries(paths, sizes, stamps, Texts.of(addresses), numbers, tuple(volumes))
+
+
+def _entries(
+    paths: Sequence[str],
+    sizes: Sequence[int],
+    stamps: Sequence[str],
+    addresses: Texts,
+    numbers: npt.NDArray[np.int32],
+    volumes: tuple[Volume, ...],
+) -> Entries:
+    keys = np.fromiter(_keys(zip(paths, sizes, stamps, strict=True)), np.uint64)
+    texts = Texts.of(paths), Texts.of(stamps), addresses
+    return Entries(*texts, np.array(sizes, np.int64), keys, numbers, volumes)
+
+
+def _keys(files: Iterable[tuple[str, int, str]]) -> Iterator[int]:
+    return map(xxhash.xxh3_64_intdigest, map(str.encode, map(ascii, files)))
 
 
 def _volumes(entries: Iterable[Entry]) -> Iterable[Volume]:
@@ -258,10 +272,6 @@ class Files(Mapping[str, Entry]):
         """Each path's position, or -1."""
         return self.entries.paths.lookup.find(paths)
 
-    def as_dict(self) -> dict[str, Entry]:
-        """The same mapping as a dict, which is faster when asked for file after file."""
-        return {entry.path: entry for entry in self.entries}
-
     def entries_of(self, paths: Iterable[str]) -> Entries:
         """The entries of some paths, all of which must be here."""
         return self.entries.take(self.find(Texts.of(paths)))
@@ -277,15 +287,22 @@ class Files(Mapping[str, Entry]):
 
     def ending(self, *endings: str) -> list[str]:
         """The paths that have one of these lower-case endings, in any case."""
-        may_be_common = any(name.lower().endswith(endings) for name in _COMMON_IMAGES)
-        paths = self.entries.paths if may_be_common else self._uncommon
-        return [path for path in paths if path.lower().endswith(endings)]
+        return list(self.paths_at(self.positions_ending(*endings)))
+
+    def positions_ending(self, *endings: str) -> Indices:
+        """The positions of those paths. An ending has three characters or more."""
+        tails = [int.from_bytes(ending[-3:].encode(), "big") | _ANY_CASE for ending in endings]
+        near = np.flatnonzero(reduce(or_, (self._tails == tail for tail in tails)))
+        pattern = f"(?i)({'|'.join(map(re.escape, endings))})$"
+        return near[self.paths_at(near).matches(pattern)] if len(near) else near
 
     @cached_property
-    def _uncommon(self) -> Texts:
-        """The paths that are not plainly images, which in a large source are few."""
-        is_common = [self.entries.paths.ending_with(ending) for ending in _COMMON_IMAGES]
-        return self.paths_at(np.flatnonzero(~np.logical_or.reduce(is_common)))
+    def _tails(self) -> npt.NDArray[np.uint32]:
+        """The last three bytes of each path, as a number that is the same in any case."""
+        (bounds, data), tails = self.entries.paths.buffers, np.zeros(len(self), np.uint32)
+        for back in (3, 2, 1):
+            tails = tails << 8 | data[(bounds[1:] - back).clip(0)]
+        return spilled(tails | _ANY_CASE)
 
     @cached_property
     def _split_paths(self) -> tuple[list[str], Indices, Texts]:
@@ -330,24 +347,34 @@ class Folder:
     mount: str = ""
 
     def entries(
-        self, unreadable: dict[str, str], seen: Callable[[Entry], None] = lambda _: None
+        self, unreadable: dict[str, str], seen: Callable[[Entries], None] = lambda _: None
     ) -> Entries:
-        """List the folder. `unreadable` gets the paths that could not be, with the reason."""
-        mount, odd_keys = self.mount, {}
+        """List the folder, and show `seen` each lot of its files.
+
+        `unreadable` gets the paths that could not be listed, with the reason.
+        """
+        mount, odd_keys = self.mount, dict[str, Stat]()
 
         def stepped_over(path: str, why: str) -> None:
             if not is_junk_folder(posixpath.basename(path)):
                 unreadable[mount + path] = why
 
-        def walk() -> Iterator[Entry]:
-            for path, stat in self.store.walk_source(self._may_hold_source, stepped_over):
-                if "//" in path or path[0] == "/":
-                    odd_keys[path] = stat
-                else:
-                    seen(entry := Entry(mount + path, *stat, self))
-                    yield entry
+        def walk() -> Iterator[Entries]:
+            for lot in lots(self.store.walk_source(self._may_hold_source, stepped_over), _LISTED):
+                if odd := {path: stat for path, stat in lot if "//" in path or path[0] == "/"}:
+                    odd_keys.update(odd)
+                    if not (lot := [pair for pair in lot if pair[0] not in odd]):
+                        continue
+                sizes, stamps = zip(*(stat for _, stat in lot), strict=True)
+                paths, numbers = [mount + path for path, _ in lot], np.zeros(len(lot), np.int32)
+                seen(
+                    own := _entries(
+                        paths, sizes, stamps, Texts.of([""] * len(lot)), numbers, (self,)
+                    )
+                )
+                yield own
 
-        entries, others = Entries.of(walk()), dict[str, Entry]()
+        entries, others = Entries.joined(walk()), dict[str, Entry]()
         # A key with `//` stands where a download would put it, unless another file does.
         for key, stat in odd_keys.items():
             path = mount + "/".join(filter(None, key.split("/")))
@@ -469,6 +496,8 @@ def path_parts(name: str) -> list[str]:
 
 
 def require_small(entries: Iterable[Entry], limit: int) -> None:
+    if isinstance(entries, Entries):
+        entries = entries.take(np.flatnonzero(entries.sizes > limit))
     for entry in entries:
         if entry.size > limit:
             size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"

@@ -1,0 +1,142 @@
+"""YOLO's label files, which any core reads, and then packs by their images' sizes."""
+
+import re
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import IO, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cocoshard.base.options import Exif
+from cocoshard.base.packed import Indices, Texts, lots
+from cocoshard.sources.files.tree import Entries, read_entries
+from cocoshard.sources.label_reader import LabelReader, read_each
+from cocoshard.sources.label_records import Fault, Labels, PackedLabels, image_line, pack
+from cocoshard.sources.labels import Size, header_of, keep, labelled_size, lines_of
+from cocoshard.sources.yolo_rows import Reading, parse_rows
+from cocoshard.storage.faults import explained
+
+# Each line is a class and a box of shares, as nearly every tool writes them.
+_PLAIN = r"^((0|[1-9]\d{0,8})( (0\.\d+|1\.0+)){4}(\r?\n|$))*$"
+_DECODER = msgspec.json.Decoder(list[tuple[int, float, float, float, float]])
+_LONG_ROW = re.compile(r"\s*(\S+\s+){5}\S")
+_ENCODER = msgspec.json.Encoder()
+# What a file's lines are: plain boxes, none with more than a box, or some with more.
+PLAIN, SHORT, LONG = range(3)
+
+
+# A label file's path or "", its bytes, and what its lines are.
+LabelText: TypeAlias = tuple[str, bytes, int]
+
+
+class LabelTexts:
+    """Some images' label files, which are read once, into a spool."""
+
+    def __init__(self, reader: LabelReader, labels: Indices, spool: IO[bytes]) -> None:
+        """`labels` has the position of each image's label file in the reader's files, or -1."""
+        self._files, self._labels, self._spool = reader.files, labels, spool
+        entries, forms = reader.files.entries.take(labels[labels >= 0]), array("b")
+        for lot in lots(reader.in_lots(_with_forms, entries.sizes, entries.take), 256):
+            forms.extend(form for _, form in lot)
+            with explained("write", "the temporary folder"):
+                spool.write(b"".join(data for data, _ in lot))
+        self.sizes, self.forms = np.zeros(len(labels), np.int64), np.full(len(labels), PLAIN)
+        self.sizes[labels >= 0], self.forms[labels >= 0] = entries.sizes, forms
+        self._starts = self.sizes.cumsum() - self.sizes
+
+    def read(self, positions: Indices) -> list[LabelText]:
+        """The label files of some images that follow one another."""
+        labels, read = self._labels[positions], self._spool.read
+        paths = iter(self._files.paths_at(labels[labels >= 0]))
+        self._spool.seek(int(self._starts[positions[0]]))
+        columns = (own.tolist() for own in (labels, self.sizes[positions], self.forms[positions]))
+        triples = zip(*columns, strict=True)
+        return [("" if n < 0 else next(paths), read(size), form) for n, size, form in triples]
+
+
+class Packer(NamedTuple):
+    """How a source's label files are read."""
+
+    reading: Reading
+    exif: Exif
+    # The classes that have a name, and a number that every class is under.
+    named: frozenset[int]
+    most_classes: int
+
+    def pack(
+        self, lot: tuple[Entries, list[LabelText]]
+    ) -> Iterator[tuple[PackedLabels, list[tuple[int, int]]]]:
+        """Each image's labels, and the class and the line of each object of an unnamed class."""
+        for header, (path, data, form) in zip(read_each(header_of, lot[0]), lot[1], strict=True):
+            label_file = keep(path, data) if path else {}
+            if header is None:  # Reading its row will report it, with the cause.
+                yield pack(path, label_file, Labels()), []
+                continue
+            if header.orientation != 1:
+                label_file["as_displayed"] = True
+            size = labelled_size(header, self.exif)
+            fields = {"width": size[0], "height": size[1]}
+            classes, boxes = _plain_boxes(data if form == PLAIN else b"", size)
+            lines: Iterable[int] = count(1)
+            if form == PLAIN and max(classes, default=0) < self.most_classes:
+                packed = PackedLabels(path, image_line(fields, label_file), boxes, classes, [])
+            else:
+                labels, lines = self._labels(path, data, size)
+                labels.fields = fields
+                packed = pack(path, label_file, labels)
+            if self.named.issuperset(packed.classes):
+                yield packed, []
+            else:
+                pairs = zip(packed.classes, lines, strict=False)
+                yield packed, [pair for pair in pairs if pair[0] not in self.named]
+
+    def _labels(self, path: str, data: bytes, size: Size) -> tuple[Labels, list[int]]:
+        """The objects of any label file, and the line of each."""
+        rows, faults = parse_rows(path, data, self.most_classes)
+        objects, lines = [], []
+        for _, line, label, numbers, _ in rows:
+            try:
+                found = self.reading.object_of(numbers, size)
+            except ValueError as error:
+                faults.append(Fault(line, f"line {line} is left out: {error}"))
+                continue
+            found.update(category_id=label, id=line)
+            objects.append(found)
+            lines.append(line)
+        return Labels({}, objects, sorted(faults)), lines
+
+
+def _with_forms(entries: Entries) -> Iterator[tuple[bytes, int]]:
+    """Each label file's bytes, and what its lines are."""
+    contents = list(read_entries(entries))
+    are_plain = Texts(pa.array(contents, pa.large_binary())).matches(_PLAIN).tolist()
+    for data, is_plain in zip(contents, are_plain, strict=True):
+        if is_plain:
+            yield data, PLAIN
+        else:
+            yield data, LONG if any(map(_LONG_ROW.match, lines_of(data))) else SHORT
+
+
+class _Box(msgspec.Struct, gc=False):
+    bbox: tuple[float, float, float, float]
+    area: float
+    iscrowd: int = 0
+    segmentation: tuple[()] = ()
+
+
+def _plain_boxes(data: bytes, size: Size) -> tuple[list[int], bytes]:
+    """The classes and the packed objects of a plain file, which passes every check."""
+    if not data:
+        return [], b""
+    width, height = float(size[0]), float(size[1])
+    rows = _DECODER.decode(b"[[%b]]" % data.rstrip().replace(b" ", b",").replace(b"\n", b"],["))
+    classes, boxes = [], []
+    for label, x, y, across, down in rows:
+        own_width, own_height = across * width, down * height
+        box = (x - across / 2) * width, (y - down / 2) * height, own_width, own_height
+        classes.append(label)
+        boxes.append(_Box(box, own_width * own_height))
+    return classes, _ENCODER.encode_lines(boxes)
