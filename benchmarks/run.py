@@ -14,6 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import label_formats
 import reading
 from measure import Figures, files_of, measure, warm
 from slow_s3 import slow_s3
@@ -42,8 +43,6 @@ TWO_AT_ONCE = (
     'b() { "$0" -m cocoshard build --workers 1 "$@"; }; b "$1" "$2/1" & b "$1" "$2/2" && wait $!',
     sys.executable,
 )
-HOTCOCO_OUT = "import sys, hotcoco; hotcoco.COCO(sys.argv[1]).to_yolo(sys.argv[2])"
-HOTCOCO_IN = "import sys, hotcoco; hotcoco.COCO.from_yolo(*sys.argv[1:3]).save(sys.argv[3])"
 # The number of images in each source, and its maker's other arguments.
 SOURCES = {
     "photographs": (5000, ""),
@@ -304,38 +303,7 @@ class Bench:
         self.report("Shrinking")
 
     def yolo(self) -> None:
-        python, panlabel = self.converters / "bin/python", self.converters / "bin/panlabel"
-        has_rivals = self.has_rivals and panlabel.exists()
-        if self.has_rivals and not has_rivals:
-            print("The yolo lane has no rivals: they need `pip install hotcoco panlabel`.")
-        source, flat = self.source("annotations"), Path("flat")
-        dataset, folder = self.folder(OURS) / "dataset", self.folder(OURS) / "yolo"
-        coco, convert = source / "world_annotations.json", (panlabel, "convert", "--allow-lossy")
-        to_folder = (*COCOSHARD, "export", "--quiet", "--layout", "yolo")
-        # Both sides read the dataset that the older of them wrote.
-        self.run(self.release or OURS, (*BUILD, source, dataset))
-        for _ in range(self.repeats):
-            labels = (*to_folder, "--no-images", dataset, OUT)
-            self.time("`export --no-images`", labels, [dataset], OUT)
-            if has_rivals:
-                hotcoco = (python, "-c", HOTCOCO_OUT, coco, flat)
-                self.time("hotcoco", hotcoco, [source], flat, keep=True, sides=[RIVAL])
-                to_yolo = (*convert, "-f", "coco", "-t", "yolo", "-i", coco, "-o", OUT)
-                self.time("panlabel", to_yolo, [source], OUT, sides=[RIVAL])
-        self.report("YOLO out")
-        self.run(OURS, (*to_folder, dataset, folder))
-        # The same labels for each, and one split.
-        config = folder / "data.yaml"
-        config.write_text(config.read_text().replace("val: images/train\n", ""))
-        images = source / "world_images"
-        for _ in range(self.repeats):
-            self.build("`build`, which also stores the images", BUILD, folder)
-            if has_rivals:
-                hotcoco = (python, "-c", HOTCOCO_IN, flat, images, "yolo.json")
-                self.time("hotcoco", hotcoco, [flat, images], sides=[RIVAL])
-                to_coco = (*convert, "-f", "yolo", "-t", "coco", "-i", folder, "-o", "yolo.json")
-                self.time("panlabel", to_coco, [folder], sides=[RIVAL])
-        self.report("YOLO in")
+        label_formats.Lane(self, OURS, RIVAL).run()
 
     def many(self) -> None:
         wrong = (*BUILD, "--annotations", "wrong-sizes.txt", "--source-format", "coco")
