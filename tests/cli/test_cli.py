@@ -217,3 +217,22 @@ def test_diff_shows_twenty_images_of_a_kind_and_json_has_all(tmp_path, out):
     assert lines[3:] == ["Changed", *described, "  ... and 3 more; --json lists all"]
     done = CliRunner().invoke(program, ["diff", str(out), "--json"])
     assert [own["image_id"] for own in json.loads(done.stdout)["images"]] == [*range(23)]
+
+
+@pytest.mark.parametrize(
+    ("command", "unneeded"),
+    [
+        ("build {source} out", "sources.yolo sources.voc sources.arrow.source writing.merging"),
+        ("build {source} out", "writing.erasing writing.thumbnails exporting gallery hub"),
+        ("curate {dataset} --rename star=sun", "sources.join sources.coco.survey writing.matching"),
+        ("info {dataset}", "writing sources.join rules.editing"),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(command, unneeded, shared_sample, tmp_path):
+    cocoshard.build(shared_sample, tmp_path / "ds", workers=1)
+    words = command.format(source=shared_sample, dataset="ds").split()
+    program = [sys.executable, "-X", "importtime", "-m", "cocoshard", *words]
+    done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True, check=True)
+    imported = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
+    assert "cocoshard.dataset.manifest" in imported
+    assert not imported & {"datasets", *(f"cocoshard.{n}" for n in unneeded.split())}

@@ -109,9 +109,14 @@ def spilled_column(column: pa.Array) -> pa.Array:
     )
 
 
+def in_one_piece(column: pa.ChunkedArray) -> pa.Array:
+    """Like `combine_chunks`, which would copy even a lone chunk out of its temporary file."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def spilled_table(table: pa.Table) -> pa.Table:
     """The same table in one piece, with its large columns in temporary files."""
-    columns = [spilled_column(column.combine_chunks()) for column in table.columns]
+    columns = [spilled_column(in_one_piece(column)) for column in table.columns]
     return pa.table(columns, schema=table.schema)
 
 

@@ -34,12 +34,12 @@ from cocoshard.dataset.shards import ShardReader
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.image_header import read_header
 from cocoshard.rows.records import to_float
+from cocoshard.sources.annotations import read_annotations
 from cocoshard.sources.coco.json_text import Records
 from cocoshard.sources.coco.survey import Document
 from cocoshard.sources.files.listing import Listing, list_source
 from cocoshard.sources.files.tree import read_entries, require_unchanged
 from cocoshard.sources.image_files import find_images
-from cocoshard.sources.registry import read_annotations
 from cocoshard.sources.table.matching import KeyIndex, images_of_rows
 from cocoshard.sources.table.reading import Table, read_table
 from cocoshard.storage.faults import explained

@@ -16,9 +16,16 @@ from cocoshard.base.text import shown
 from cocoshard.base.values import Record, without
 from cocoshard.dataset.manifest import Origin
 from cocoshard.rows.scrubbing import Scrubber
-from cocoshard.sources.labels import CUT, KEPT, keep, kept_bytes, stem_key, without_ending
+from cocoshard.sources.labels import (
+    CUT,
+    KEPT,
+    NAMES_FILE,
+    keep,
+    kept_bytes,
+    stem_key,
+    without_ending,
+)
 from cocoshard.sources.source import Source
-from cocoshard.sources.yolo_config import NAMES_FILE
 
 _ENDING = re.compile(r"\.\w{2,4}\b")
 

@@ -14,7 +14,16 @@ import pyarrow.compute as pc
 from cocoshard.base.errors import UsageError
 from cocoshard.base.joins import shared_texts
 from cocoshard.base.options import SplitOptions
-from cocoshard.base.packed import Indices, Integers, Spool, Texts, spilled, spilled_table, taken
+from cocoshard.base.packed import (
+    Indices,
+    Integers,
+    Spool,
+    Texts,
+    in_one_piece,
+    spilled,
+    spilled_table,
+    taken,
+)
 from cocoshard.base.problems import Code, Note, Problems, Report, is_leak
 from cocoshard.base.text import counted
 from cocoshard.base.values import digest
@@ -125,22 +134,25 @@ class _BuiltRows(Rows):
 
     is_stored = True
 
+    def __len__(self) -> int:
+        return len(self.index)
+
     @cached_property
     def images(self) -> Images:
         index, plain = self.index, self.plain_columns
-        ids, sizes = plain["image_id"].combine_chunks(), index["image_size"].to_numpy()
+        ids, sizes = in_one_piece(plain["image_id"]), index["image_size"].to_numpy()
         return Images(
             ids=Texts.of_arrow(ids) if ids.type == pa.string() else Integers(ids.to_numpy()),
-            names=Texts.of_arrow(index["file_name"].combine_chunks()),
-            paths=Texts.of_arrow(index["path"].combine_chunks().fill_null("")),
+            names=Texts.of_arrow(in_one_piece(index["file_name"])),
+            paths=Texts.of_arrow(in_one_piece(index["path"]).fill_null("")),
             sizes=sizes,
-            file_keys=index["file_key"].combine_chunks(),
+            file_keys=in_one_piece(index["file_key"]),
             source_splits=shared_texts(index["source_split"]),
             splits=shared_texts(index["split"]),
             image_bytes=sizes,
             annotation_bytes=self.annotation_bytes,
             has_table_row=np.ones(len(index), np.bool_),
-            cells={name: plain[name].combine_chunks() for name in plain.column_names[1:]},
+            cells={name: in_one_piece(plain[name]) for name in plain.column_names[1:]},
             claims=index.select(_CLAIMS) if self.has_sources else None,
         )
 

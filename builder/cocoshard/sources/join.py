@@ -27,6 +27,7 @@ from cocoshard.dataset.manifest import CocoFile, Origin
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.columns import BY_RECORD, ROW_COLUMNS, Kind, RowSchema, SourceFile
 from cocoshard.rows.labels import class_names, extend_labels
+from cocoshard.sources.annotations import read_annotations
 from cocoshard.sources.coco.json_text import Records
 from cocoshard.sources.coco.layout import AnnotationFile
 from cocoshard.sources.coco.survey import NO_ID, Facts
@@ -40,7 +41,6 @@ from cocoshard.sources.files.listing import Listing
 from cocoshard.sources.image_files import FoundImages, find_images
 from cocoshard.sources.labels import source_format
 from cocoshard.sources.origin import new_origin
-from cocoshard.sources.registry import read_annotations
 from cocoshard.sources.rows import AnnotatedRows, FileRows
 from cocoshard.sources.source import ListedSource, Source, no_rows_error, picked
 from cocoshard.sources.table_columns import TableColumns, join_metadata, start_reading_tables

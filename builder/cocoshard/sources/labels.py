@@ -3,6 +3,7 @@
 import base64
 import io
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -42,6 +43,10 @@ Size: TypeAlias = tuple[int, int]
 # Holds nearly every header, since a JPEG's EXIF cannot be longer than 64 KiB.
 _HEAD_BYTES = 80 << 10
 _SAMPLE = 5
+NAMES_FILE = re.compile(
+    r"(.*[-_])?(classes|class_?names|labels?(_?list|_?map|_names)?|names)\.txt|.*\.(names|labels)",
+    re.IGNORECASE,
+)
 ENDINGS = (*IMAGE_ENDINGS, ".mpo", ".dng")
 
 

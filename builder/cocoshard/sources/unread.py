@@ -23,9 +23,7 @@ from cocoshard.sources.files.image_names import derived_folder, is_specific
 from cocoshard.sources.files.listing import Listing
 from cocoshard.sources.files.tree import Entry, Files, threads_for
 from cocoshard.sources.image_files import FoundImages
-from cocoshard.sources.labelme import LabelMeReader
 from cocoshard.sources.labels import ENDINGS, head_of, stem_key, without_ending
-from cocoshard.sources.voc import VocReader
 from cocoshard.sources.yolo_rows import looks_like_labels
 
 
@@ -44,6 +42,18 @@ def _has(pattern: str) -> Callable[[bytes], object]:
     return re.compile(pattern.encode(), re.MULTILINE).search
 
 
+def _starts_like(form: str) -> Callable[[bytes], object]:
+    def fits(head: bytes) -> bool:
+        # Most sources leave no file to ask about.
+        from cocoshard.sources.label_reader import FilePerRowReader
+        from cocoshard.sources.registry import READERS
+
+        reader = READERS[form]
+        return issubclass(reader, FilePerRowReader) and reader.starts_like(head)
+
+    return fits
+
+
 _CONVERT = "convert them to COCO, as Datumaro and FiftyOne can"
 _FROM_CVAT = "export them from CVAT as COCO 1.0"
 _NUMBER = r"-?[\d.]+"
@@ -51,10 +61,10 @@ _COCO_LISTS = r'"(images|annotations|categories|licenses)"\s*:\s*\[\s*\{'
 _OTHER_JSON = r'"(shape_attributes|(rectangle|polygon)labels|exterior|box2d)"|"label"[^{}]*"coor'
 # Of those with a file's ending, the first that fits is its kind.
 _KINDS = (
-    Kind("LabelMe labels", "", "labelme", ".json", LabelMeReader.starts_like),
+    Kind("LabelMe labels", "", "labelme", ".json", _starts_like("labelme")),
     Kind("another tool's labels in JSON", "export them as COCO", "", ".json", _has(_OTHER_JSON)),
     Kind("COCO annotations", "", "coco", ".json", _has(_COCO_LISTS)),
-    Kind("VOC labels", "", "voc", ".xml", VocReader.starts_like),
+    Kind("VOC labels", "", "voc", ".xml", _starts_like("voc")),
     Kind("CVAT's XML", _FROM_CVAT, "", ".xml", _has(r"<annotations>[^\0]*<(meta|image|track)\b")),
     Kind("YOLO labels", "", "yolo", ".txt", looks_like_labels),
     Kind(

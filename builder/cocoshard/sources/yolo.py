@@ -31,6 +31,7 @@ from cocoshard.sources.label_records import (
     LabelledImage,
 )
 from cocoshard.sources.labels import (
+    NAMES_FILE,
     chosen_files,
     files_ending,
     folder_of,
@@ -42,7 +43,6 @@ from cocoshard.sources.labels import (
 )
 from cocoshard.sources.unread import MASKS, may_be_labels, unread_files
 from cocoshard.sources.yolo_config import (
-    NAMES_FILE,
     categories_of,
     divide,
     find_configs,

@@ -34,6 +34,7 @@ from cocoshard.sources.files.tree import path_parts, require_small
 from cocoshard.sources.label_index import ImageIndex
 from cocoshard.sources.labels import (
     ENDINGS,
+    NAMES_FILE,
     chosen_files,
     contradicts,
     files_ending,
@@ -44,10 +45,6 @@ from cocoshard.sources.labels import (
 )
 
 CONFIG_ENDINGS = (".yaml", ".yml", ".data")
-NAMES_FILE = re.compile(
-    r"(.*[-_])?(classes|class_?names|labels?(_?list|_?map|_names)?|names)\.txt|.*\.(names|labels)",
-    re.IGNORECASE,
-)
 # Keys of a YAML or a `.data` file that are not splits.
 _SETTINGS = frozenset(
     "path names nc classes download backup eval results top kpt_shape kpt_names flip_idx "

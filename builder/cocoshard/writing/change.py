@@ -125,7 +125,8 @@ def _placing_alone(change: Change, listed: ListedSource, output: Output) -> Plac
     (curation,) = listed.options.curation or [Curation()]
     decide = change.decide or partial(curating, curation=curation)
     _mend_in_place(output, last, is_thorough=allow_loss or not (curation or change.decide))
-    if output.old and output.old is not last:
+    is_open = output.home is output.store and not output.is_repo and listed.history == last.manifest
+    if output.old and (is_open or output.old is not last):  # Its row index is then read once.
         listed = replace(listed, opened=output.old)
     decision = decide(listed.opened)
     output.request = digest(repr(decision.curation)) if decision.curation else ""

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.joins import is_in, paired
-from cocoshard.base.packed import Indices, Mask, Texts
+from cocoshard.base.packed import Indices, Mask, Texts, in_one_piece, taken
 from cocoshard.base.problems import Code, Report
 from cocoshard.base.split_names import split_order
 from cocoshard.base.text import counted, listed, shown
@@ -169,7 +169,7 @@ class Matcher:
         if old:
             is_wanted = is_other[: len(stored)] | is_in(stored, hashes)
             thumbnails.make_stored(old, np.flatnonzero(is_wanted))
-        known, names = places.images.select([0, 1]).take(others), arrival.images.names.take(rows)
+        known, names = taken(places.images.select([0, 1]), others), arrival.images.names.take(rows)
         found = _likes_among(thumbnails, hashes, names, known, places.splits[others])
         return {int(rows[row]): own for row, own in found.items()}
 
@@ -258,7 +258,7 @@ def _likes_among(
     # Roboflow's copies of one upload may be turned or cut, so they share what any of them finds.
     uploads = _uploads(names)
     found: dict[int | str, dict[str, str]] = defaultdict(dict)
-    contents, known_names = (column.combine_chunks() for column in known.columns)
+    contents, known_names = map(in_one_piece, known.columns)
     for row, near in thumbnails.near(thumbnails.of(hashes), thumbnails.of(contents)):
         for split in set(splits[near]):
             for other in near[splits[near] == split][:_MOST_COMPARED].tolist():

@@ -19,7 +19,7 @@ import xxhash
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.joins import is_in, tally
 from cocoshard.base.options import Curation
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, taken
 from cocoshard.base.workers import spread
 from cocoshard.dataset.manifest import COPIES, File
 from cocoshard.dataset.opening import Dataset
@@ -138,7 +138,7 @@ class OwnExports:
         """Find which of some arriving files are copies of these rows of a version."""
         thumbnails = self._thumbnails
         thumbnails.make_stored(dataset, rows)
-        index = dataset.row_index.select(["image_hash", "path", "image_size"]).take(rows)
+        index = taken(dataset.row_index.select(["image_hash", "path", "image_size"]), rows)
         ours, theirs = thumbnails.of(files), thumbnails.of(index["image_hash"])
         pairs: dict[int, set[tuple[int, int, bytes]]] = defaultdict(set)
         for row, other, size in self._suspects(images, ours, index["path"].fill_null(""), theirs):
@@ -168,7 +168,7 @@ class OwnExports:
         stems, own_stems = _stems(paths), _stems(images.paths.as_unicode().array.cast(pa.string()))
         may_shrink = sizes.max(1, initial=0) > own_sizes.max(1).min()
         rows = np.flatnonzero(may_convert | may_shrink | is_in(stems, own_stems))
-        for row, found in self._thumbnails.near(ours, theirs.take(rows), own_sizes.min(1)):
+        for row, found in self._thumbnails.near(ours, taken(theirs, rows), own_sizes.min(1)):
             found, size = rows[found], own_sizes[row]
             found = found[has_same_shape(size, sizes[found].T)]
             is_larger = sizes[found].max(1) > size.max()

@@ -19,7 +19,7 @@ import xxhash
 
 from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.joins import is_in
-from cocoshard.base.packed import Indices, Spool, spilled_table, taken
+from cocoshard.base.packed import Indices, Spool, end_step, in_one_piece, spilled_table, taken
 from cocoshard.base.problems import ignore_problem
 from cocoshard.base.progress import progress
 from cocoshard.base.workers import map_ahead, spread
@@ -105,7 +105,10 @@ class Thumbnails:
         table = self._searched()
         if len(table) > 4 * len(contents):
             table = table.filter(is_in(table["hash"], contents))
-        return table.take(pc.index_in(contents, table["hash"]))
+        rows = pc.index_in(contents, table["hash"])
+        found = spilled_table(table.drop_columns("hash").take(rows))
+        end_step()
+        return found
 
     def make_stored(self, dataset: Dataset, rows: Indices) -> None:
         """Make those that these rows of a version's index lack."""
@@ -229,7 +232,7 @@ def encoded(table: pa.Table) -> bytes:
 def _spilled(batches: Iterable[pa.RecordBatch]) -> pa.Table:
     """Thumbnails as one table, whose pixels go to a temporary file as they come."""
     pixels, searched = Spool(np.uint8), [_SCHEMA.empty_table().select(_SEARCHED)]
-    for table in map(pa.table, batches):
+    for table in (pa.Table.from_batches([batch]) for batch in batches):
         pixels.add(_matrix(table["pixels"]).ravel())
         searched.append(table.select(_SEARCHED))
     table, buffers = (
@@ -261,6 +264,6 @@ def _thumbnails(pictures: Sequence[tuple[bytes, bytes]]) -> pa.RecordBatch:
 
 def _matrix(column: pa.ChunkedArray) -> Any:
     """Values of one length, each as a row of bytes."""
-    array, width = column.combine_chunks(), column.type.byte_width
+    array, width = in_one_piece(column), column.type.byte_width
     data = np.frombuffer(array.buffers()[1] or b"", np.uint8)
     return data[array.offset * width :][: len(array) * width].reshape(-1, width)

@@ -29,13 +29,11 @@ from cocoshard.dataset.features import MALFORMED, features_from_yaml, parse_feat
 from cocoshard.dataset.shards import ShardReader
 from cocoshard.sources.arrow.columns import LeafFeatures, leaf_features, plain_type
 from cocoshard.sources.files.image_names import as_prefix
-from cocoshard.sources.files.tree import Entry, Folder, Tree, path_parts
+from cocoshard.sources.files.tree import IMAGEFOLDER_TABLES, Entry, Folder, Tree, path_parts
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore
 
-DATA_ENDINGS = (".parquet", ".arrow", ".feather", ".jsonl")
 _CARD = "README.md"
-_IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.parquet")
 # This is how `push_to_hub` names its files. The first group is the split.
 _SHARD = re.compile(r"(?!(?:data|part|shard|chunk)-)(\w+)-\d{5}(-of-\d{5}|-\d+-[0-9a-f]{12})")
 # Batches are this small where nothing tells how large the rows are.
@@ -64,21 +62,6 @@ class Fragment:
     features: LeafFeatures
     # The folders of the source where its relative paths may start.
     folders: tuple[str, ...] = ()
-
-
-def data_paths(tree: Tree) -> list[str]:
-    """A folder's data files of one kind, since Parquet and Arrow may hold the same rows."""
-    paths = [path for path in tree.files.ending(*DATA_ENDINGS) if not path.startswith(tree.exports)]
-    names = {path: posixpath.basename(path).lower() for path in paths}
-    tables = [path for path in paths if names[path] in _IMAGEFOLDER_TABLES]
-    parquet = [
-        path
-        for path in paths
-        if names[path].endswith(".parquet") and names[path] not in _IMAGEFOLDER_TABLES
-    ]
-    # `map` leaves its results beside the rows that they were made from.
-    arrow = [path for path in paths if re.fullmatch(r"(?!cache-).*\.(arrow|feather)", names[path])]
-    return parquet or arrow or tables
 
 
 def file_fragments(tree: Tree, paths: list[str], location: str, note: Note) -> list[Fragment]:
@@ -110,7 +93,7 @@ def _folder(path: str) -> str:
 
 def _folders(path: str) -> tuple[str, ...]:
     """An imagefolder's paths start beside its table. Those of other files may start at the top."""
-    if posixpath.basename(path).lower() in _IMAGEFOLDER_TABLES:
+    if posixpath.basename(path).lower() in IMAGEFOLDER_TABLES:
         return (_folder(path),)
     return _folder(path), ""
 

@@ -36,6 +36,7 @@ from cocoshard.storage.local import INODE, LocalStore
 from cocoshard.storage.store import BLOCK_BYTES, UNSTAMPED, Stat, Store
 
 OUTPUT_FOLDER = ".cocoshard"
+IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.parquet")
 EXPORT_RECEIPT = ".cocoshard-export.json"
 _JUNK_FOLDERS = (
     "__MACOSX",
