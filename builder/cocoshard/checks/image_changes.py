@@ -74,6 +74,8 @@ def _rows(dataset: Dataset, positions: Indices) -> list[Record]:
         rows += rows_of(batch.select(columns))
     for lists in (row[name] for row in rows for name in OBJECT_LISTS if name in row):
         lists["category"] = [names[label] for label in lists["category"]]
+        # A box that has been through YOLO or a shrunk export has noise in its last digits.
+        lists["bbox"] = [[round(number, 2) + 0.0 for number in box] for box in lists["bbox"]]
     return [rows[place] for place in np.argsort(order).tolist()]
 
 
