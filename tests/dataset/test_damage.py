@@ -234,3 +234,16 @@ def test_a_first_build_is_flushed_before_anything_depends_on_it(monkeypatch):
     assert not flushed
     cocoshard.tag(DS, "first")
     assert {path.stat().st_ino for path in (DS, DS / "data", *DS.glob("data/*"))} <= flushed
+
+
+def test_verify_names_the_versions_that_a_lost_shard_has_left_incomplete():
+    add(export("w1", "abc"))
+    add(export("w2", "de"), to_split="test")
+    add(export("w3", "f"))
+    assert cocoshard.verify(DS).notes == ()
+    shard_with("d").unlink()
+    cocoshard.curate(DS, allow_loss=True)
+    result = cocoshard.verify(DS)
+    assert result.ok and "2 earlier versions incomplete: 2, 3." in result.notes[0]
+    cocoshard.restore(DS, version=2, allow_loss=True)
+    assert keys_in(DS) == list("abc")

@@ -10,7 +10,7 @@ from cocoshard.base.options import AnySource, SourceOptions, StorageOptions
 from cocoshard.base.text import counted, listed
 from cocoshard.checks.comparison import Comparison, RecordComparison
 from cocoshard.checks.count import SourceCount
-from cocoshard.dataset.integrity import file_faults
+from cocoshard.dataset.integrity import file_faults, incomplete_versions
 from cocoshard.dataset.manifest import converted
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.sources import SourceView, covered_rows, source_views
@@ -40,6 +40,12 @@ class Verification:
         """Yield each damaged file, and then each difference from the source, if one is named."""
         faults = list(file_faults(self.dataset))
         yield from faults
+        if numbers := sorted(incomplete_versions(self.dataset)):
+            self.notes.append(
+                f"A lost shard has left {counted(len(numbers), 'earlier version')} incomplete: "
+                f"{listed(map(str, numbers))}. `cocoshard restore --version N --allow-loss` brings "
+                "back the rows that are whole."
+            )
         if against is None:
             return
         if subclass := self.dataset.manifest.origin.subclass:

@@ -51,6 +51,18 @@ def file_faults(dataset: Dataset) -> Iterator[str]:
     yield from _publication_faults(dataset, no_loss)
 
 
+def incomplete_versions(dataset: Dataset) -> Iterator[int]:
+    """The earlier versions that had a shard which was lost, and has been given up or replaced."""
+    manifest = dataset.manifest
+    for version in manifest.versions if manifest.history else ():
+        with suppress(DatasetError, MissingFileError):  # `file_faults` tells of that.
+            had = {
+                f.path for s in dataset.at(version.number).manifest.shards for f in s.files.values()
+            }
+            if had - dataset.history.entries.keys() - {file.path for file in manifest.files()}:
+                yield version.number
+
+
 def _version_remedy(mend: str) -> str:
     return (
         "Only earlier versions need it. Put back a copy of it, or go on without it: "

@@ -40,7 +40,11 @@ def salvaged(
         if shard.files.get(form) not in damaged:
             shards.append(shard)
             continue
-        index, found = dataset.index_of(shard), _whole_rows(dataset, shard)
+        try:
+            index = dataset.index_of(shard)
+        except DatasetError:  # It was lost while it was current, so nothing of it was kept.
+            continue
+        found = _whole_rows(dataset, shard)
         lost.append(index.take(indices(n for n in range(len(index)) if n not in found)))
         if not found:
             continue

@@ -252,13 +252,12 @@ class Output:
 
     def accept_loss(self, lost: pa.Table, rest: Dataset | None = None) -> None:
         """Note the rows that damage has taken, or refuse to go on without them."""
-        if not len(lost):
-            return
-        from cocoshard.writing.mending import loss_note
-
         url = (rest.store if rest else self.home).url
         try:
-            self.notes += loss_note(lost, url, self.settings.allow_loss)
+            if len(lost):
+                from cocoshard.writing.mending import loss_note
+
+                self.notes += loss_note(lost, url, self.settings.allow_loss)
             if rest and not rest.manifest.splits():
                 raise SourceError(f"No row of {url} is whole. Go back with `cocoshard restore`.")
         except SourceError:
