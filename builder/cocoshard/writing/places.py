@@ -8,15 +8,12 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from cocoshard.base.joins import shared_texts
 from cocoshard.base.packed import Indices, Mask
-from cocoshard.dataset.groups import Splits
+from cocoshard.dataset.groups import Splits, as_splits
 from cocoshard.dataset.row_index import HASH, claimed_beyond, claimed_by
 from cocoshard.rows.arrays import indices
 from cocoshard.rules.prepare import Prepared
 from cocoshard.sources.source import Images, ListedSource, Rows
-
-# A split's name for each of some rows. Equal names are one object.
 
 
 @dataclass(eq=False)
@@ -55,7 +52,7 @@ class Places:
         self.index, self.tables = index, tables
         # The hash is that of its picture as it first came.
         self.images = index.select(["image_hash", "file_name", "source_split"])
-        self.splits: Splits = np.array(shared_texts(index["split"]), object)
+        self.splits = as_splits(index["split"])
         self.has_moved = np.zeros(len(index), np.bool_)
         # How many arriving rows go to each.
         self.arrivals = np.zeros(len(index), np.int32)
