@@ -24,6 +24,12 @@ def is_in(values: Column, *sets: Column) -> Mask:
     return found
 
 
+def positions_in(values: Column, among: Column) -> Indices:
+    """Where each value first stands among others, or -1, which is also what a null gets."""
+    found = pc.index_in(values, among, skip_nulls=True).fill_null(-1)
+    return np.asarray(found).astype(np.int64)
+
+
 def paired(ours: pa.Table, theirs: pa.Table) -> Indices:
     """The positions of equal rows, in the order of ours. The n-th of a kind meets the n-th."""
     kinds = np.zeros(len(ours) + len(theirs), np.int64)

@@ -32,9 +32,6 @@ from cocoshard.rules.strata import Holdings, Strata
 from cocoshard.sources.labels import source_format
 from cocoshard.sources.source import PlacedBatch, Rows, Source
 
-# A row costs about as much to convert as this much JSON.
-_JSON_A_ROW = 1000
-
 
 @dataclass(frozen=True, eq=False)
 class SplitRows:
@@ -102,10 +99,10 @@ class SplitRows:
         return dict(zip(files, images.file_keys.to_pylist(), strict=True))
 
     def json_bytes(self) -> int:
-        """About how much JSON it takes to make them, which threads cannot share."""
+        """How much JSON must be parsed to make them."""
         sizes = self.source_rows.images.annotation_bytes
         own = sizes if self.positions is None else sizes[self.positions]
-        return (0 if self.source_rows.is_stored else int(own.sum())) + _JSON_A_ROW * len(self)
+        return 0 if self.source_rows.is_stored else int(own.sum())
 
 
 @dataclass(frozen=True, eq=False)

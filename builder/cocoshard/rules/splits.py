@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.errors import SourceError
+from cocoshard.base.joins import positions_in
 from cocoshard.base.options import SplitOptions
 from cocoshard.base.packed import Indices, Mask, Texts, hashes_of
 from cocoshard.base.problems import Code, Note, Problem, Report, ignore_note, image_called
@@ -202,23 +203,17 @@ def _first_splits(units: Indices, *choices: Splits) -> Splits:
     return found[units]
 
 
-def _positions(values: pa.Array, among: pa.Array) -> Indices:
-    """Where each value first stands among others, or -1, which is also what a null gets."""
-    found = pc.index_in(values, among, skip_nulls=True).fill_null(-1)
-    return np.asarray(found).astype(np.int64)
-
-
 def _last_places(settled: Settled, names: Texts, groups: Texts, hashes: pa.Array) -> Splits:
     """Find each image's split in the last commit: by its group, its bytes or its name."""
     if (index := settled.row_index) is None or not len(index):
         return settled.groups.find(groups)
     splits, old_names = np.append(as_splits(index["split"]), ""), index["file_name"]
     old_names, contents = old_names.cast(pa.large_binary()), index["image_hash"]
-    content, name = _positions(hashes, contents), _positions(names.array, old_names)
+    content, name = positions_in(hashes, contents), positions_in(names.array, old_names)
     # Of several copies, that of the same name counts, or else that of the first one's name.
-    pairs = _positions(contents, contents) << 32 | _positions(old_names, old_names)
+    pairs = positions_in(contents, contents) << 32 | positions_in(old_names, old_names)
     lasts, wanted = pa.array(pairs[::-1]), (content << 32 | name, np.append(pairs, -1)[content])
-    copies = [np.append(splits[-2::-1], "")[_positions(pa.array(own), lasts)] for own in wanted]
+    copies = [np.append(splits[-2::-1], "")[positions_in(pa.array(own), lasts)] for own in wanted]
     of_group, is_grouped = settled.groups.find(groups), groups.starting_with("group:")
     by_name = np.where(is_grouped & bool(settled.groups), "", splits[name])
     choices = np.where(is_grouped, of_group, ""), *copies, of_group, by_name
@@ -401,7 +396,7 @@ def linked_keys(keys: Texts, links: Iterable[Texts | pa.Array]) -> tuple[Texts, 
         values = link.array if isinstance(link, Texts) else link
         rows = np.flatnonzero(pc.binary_length(values).fill_null(0))
         values = values.take(rows)
-        pairs = ranks[np.stack([rows, rows[_positions(values, values)]])]
+        pairs = ranks[np.stack([rows, rows[positions_in(values, values)]])]
         ends.append(pairs[:, pairs[0] != pairs[1]])
     members = np.unique(ranks, return_index=True)[1]
     least, pairs = np.arange(len(members)), np.hstack(ends)

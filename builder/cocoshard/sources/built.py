@@ -26,7 +26,7 @@ from cocoshard.base.packed import (
 )
 from cocoshard.base.problems import Code, Note, Problems, Report, is_leak
 from cocoshard.base.text import counted
-from cocoshard.base.values import digest
+from cocoshard.base.values import digest, without
 from cocoshard.dataset.integrity import require_all_rows
 from cocoshard.dataset.manifest import Manifest, Origin, converted
 from cocoshard.dataset.opening import Dataset
@@ -44,6 +44,8 @@ from cocoshard.storage.store import UNSTAMPED, Store
 
 # Rows that are wanted in another order than they lie in are sorted this many bytes at a time.
 _WINDOW_BYTES = 64 << 20
+# Most of the labels' bytes, which nothing that chooses or counts rows looks at.
+_SHAPES = ("segmentation", "rle", "keypoints")
 _CLAIMS = [SOURCE_NAME, "source_image_id", "covered"]
 
 
@@ -171,8 +173,10 @@ class _BuiltRows(Rows):
         if with_images:
             self.stored.require_whole()
         else:
-            schema = pa.schema([field for field in schema if field.type != IMAGE])
-            names = schema.names
+            objects = pa.struct(m for m in schema.field("objects").type if m.name not in _SHAPES)
+            own = {field.name: field.type for field in schema if field.type != IMAGE}
+            schema = pa.schema(own | {"objects": objects})
+            names = [*without(own, ["objects"]), *(f"objects.{member.name}" for member in objects)]
             columns = list(map(merged_name, names)) if self.is_one_of_several else names
         for batch in self._in_order(columns):
             if self.is_one_of_several:

@@ -103,7 +103,7 @@ class Rows(ABC):
         """The rows in order, a few megabytes at a time, without those that cannot be used.
 
         They have the source's schema and class indices, and the `extra` that suits `images.splits`.
-        Without images, the columns of pictures may be empty or absent.
+        Without images, the columns of pictures, and objects' masks and keypoints, may be absent.
         """
 
     @abstractmethod

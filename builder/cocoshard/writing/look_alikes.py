@@ -65,22 +65,31 @@ def near(
     With `sides`, the shorter side of each of `later`, copies of a few pixels are found too.
     """
     blur = np.ones(len(later)) if sides is None else np.maximum(1, _SHARP_SIDE / sides.clip(1))
-    most = COARSE_BYTES * (_MOST_COARSE_GAP * blur) ** 2
+    reach, most = (
+        COARSE_BYTES * _MOST_COARSE_GAP * blur,
+        COARSE_BYTES * (_MOST_COARSE_GAP * blur) ** 2,
+    )
+    # Two that are near are about as bright, so in that order only a stretch need be searched.
+    own_sums, sums = (own.sum(1, np.int32) for own in (later, earlier))
+    own_order, order = np.argsort(own_sums, kind="stable"), np.argsort(sums)
+    sums = sums[order]
+    firsts, ends = sums.searchsorted(own_sums - reach), sums.searchsorted(own_sums + reach, "right")
     # A distance over some of the values is no more than the whole one, and rules out most pairs.
     # With half of each square in a last column, one product ranks them all. These numbers are
     # small enough to be exact.
     ours, theirs = (np.ones((len(own), len(_SIFTED) + 1), np.float32) for own in (later, earlier))
-    ours[:, :-1], theirs[:, :-1] = later[:, _SIFTED], earlier[:, _SIFTED]
+    ours[:, :-1], theirs[:, :-1] = later[:, _SIFTED], earlier[:, _SIFTED][order]
     theirs[:, -1] = np.einsum("ij,ij->i", theirs[:, :-1], theirs[:, :-1]) / -2
     least = (((ours[:, :-1] ** 2).sum(1) - most) / 2).astype(np.float32)[:, None]
-    for start in range(0, len(later) if len(earlier) else 0, _TILE[0]):
-        rows = slice(start, start + _TILE[0])
-        is_close = np.empty((len(ours[rows]), len(earlier)), np.bool_)
-        for first in range(0, len(earlier), _TILE[1]):
+    for start in range(0, len(later), _TILE[0]):
+        rows = own_order[start : start + _TILE[0]]
+        span, tile, bounds = slice(firsts[rows].min(), ends[rows].max()), ours[rows], least[rows]
+        is_close = np.empty((len(rows), len(stretch := theirs[span])), np.bool_)
+        for first in range(0, len(stretch), _TILE[1]):
             columns = slice(first, first + _TILE[1])
-            np.greater_equal(ours[rows] @ theirs[columns].T, least[rows], out=is_close[:, columns])
-        for row in (start + np.flatnonzero(is_close.any(1))).tolist():
-            found = np.flatnonzero(is_close[row - start])
+            np.greater_equal(tile @ stretch[columns].T, bounds, out=is_close[:, columns])
+        for place in np.flatnonzero(is_close.any(1)).tolist():
+            row, found = int(rows[place]), np.sort(order[span][is_close[place]])
             gaps = earlier[found].astype(np.int32) - later[row]
             squares = np.einsum("ij,ij->i", gaps, gaps)
             if count := np.count_nonzero(squares <= most[row]):
@@ -94,7 +103,7 @@ def look_alikes(later: Sequence[Thumbnail], earlier: Sequence[Thumbnail]) -> dic
         copies = (b for b in sorted(others.tolist()) if is_copy(later[a], earlier[b]))
         if _contrast(later[a]) >= _LEAST_CONTRAST and (b := next(copies, None)) is not None:
             found[a] = b
-    return found
+    return dict(sorted(found.items()))
 
 
 def is_copy(a: Thumbnail, b: Thumbnail) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.joins import is_in, paired
+from cocoshard.base.joins import is_in, paired, positions_in
 from cocoshard.base.packed import Indices, Mask, Texts, in_one_piece, taken
 from cocoshard.base.problems import Code, Report
 from cocoshard.base.split_names import split_order
@@ -21,9 +21,8 @@ from cocoshard.dataset.groups import Groups, Splits
 from cocoshard.rows.arrays import indices
 from cocoshard.rules.image_hashes import ImageHashes
 from cocoshard.rules.lasting import without_frozen
-from cocoshard.rules.splits import divide_new_rows, has_column, row_problem
+from cocoshard.rules.splits import divide_new_rows, has_column, row_problem, uploads
 from cocoshard.rules.strata import Holdings, Strata
-from cocoshard.sources.table.matching import roboflow_original
 from cocoshard.writing.output import Output
 from cocoshard.writing.places import Arrival, Places
 from cocoshard.writing.thumbnails import Thumbnails
@@ -107,7 +106,7 @@ class Matcher:
 
         # Each of these in turn settles a row's split better than those before it.
         splits: Splits = np.full(len(own), None, object)
-        twins = pc.index_in(hashes, held).fill_null(-1).to_numpy()
+        twins = positions_in(hashes, held)
         splits[twins >= 0] = places.splits[holders[twins[twins >= 0]]]
         if arrival.to_split or arrival.names_splits:
             splits[:] = arrival.to_split or own
@@ -256,25 +255,19 @@ def _likes_among(
 ) -> Likes:
     """The look-alikes of some pictures among `known` ones, of which there are hashes and names."""
     # Roboflow's copies of one upload may be turned or cut, so they share what any of them finds.
-    uploads = _uploads(names)
+    own_uploads = uploads(names)
+    origins = {row: own_uploads[row] for row in np.flatnonzero(own_uploads.lengths()).tolist()}
     found: dict[int | str, dict[str, str]] = defaultdict(dict)
     contents, known_names = map(in_one_piece, known.columns)
     for row, near in thumbnails.near(thumbnails.of(hashes), thumbnails.of(contents)):
         for split in set(splits[near]):
             for other in near[splits[near] == split][:_MOST_COMPARED].tolist():
                 if thumbnails.is_copy(hashes[row].as_py(), contents[other].as_py()):
-                    found[uploads.get(row, row)].setdefault(split, known_names[other].as_py())
+                    found[origins.get(row, row)].setdefault(split, known_names[other].as_py())
                     break
-    if wanted := set(uploads.values()):
-        for other, upload in _uploads(Texts.of_arrow(known_names)).items():
+    if wanted := set(origins.values()):
+        for other, upload in enumerate(uploads(Texts.of_arrow(known_names))):
             if upload in wanted:
                 found[upload].setdefault(splits[other], known_names[other].as_py())
-    likes = {row: found[upload] for row, upload in uploads.items() if upload in found}
+    likes = {row: found[upload] for row, upload in origins.items() if upload in found}
     return dict(sorted((likes | {r: by for r, by in found.items() if type(r) is int}).items()))
-
-
-def _uploads(names: Texts) -> dict[int, str]:
-    """The upload that each of Roboflow's names is of, by its position."""
-    rows = np.flatnonzero(names.containing(".rf."))
-    found = zip(rows.tolist(), map(roboflow_original, names.take(rows)), strict=True)
-    return {row: upload for row, upload in found if upload}

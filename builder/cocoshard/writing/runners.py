@@ -22,7 +22,9 @@ from cocoshard.writing.cluster import run_on_cluster
 from cocoshard.writing.output import Output
 from cocoshard.writing.shards import ShardPlan, ShardResult, Written, encode_shard, write_shard
 
-# Below this much JSON, starting a process costs more than it saves.
+# Threads cannot share the work on JSON, nor that on a row, which is worth so many bytes of it.
+_JSON_A_ROW = 1000
+# Below this much, starting a process costs more than it saves.
 _WORTH_A_PROCESS = 6 << 20
 
 
@@ -97,7 +99,7 @@ def _run_locally(
     pool, stopping = current_pool(), threading.Event()
     must_stay = not all(plan.is_local() for plan in plans)
     json_bytes = sum(rows.json_bytes() for plan in plans for rows in plan.arriving.values())
-    if not must_stay and json_bytes >= _WORTH_A_PROCESS:
+    if not must_stay and json_bytes + _JSON_A_ROW * sum(map(len, plans)) >= _WORTH_A_PROCESS:
         pool.start(len(plans) - 1, encode_shard.__module__)
 
     def advance_or_stop(rows: int) -> None:
