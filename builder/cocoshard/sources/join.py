@@ -15,6 +15,7 @@ from cocoshard.base.packed import (
     Integers,
     Spool,
     Texts,
+    end_step,
     gathered,
     spilled,
     spilled_column,
@@ -110,12 +111,14 @@ def read_source(
     judged, are_resized = judge_objects(files, images, options, note)
     readings = dict(zip(files, _readings(files, judged, report, note), strict=True))
     for file in files:
+        end_step()
         check_annotation_ids(file, report)
     object_ids = _distinct_object_ids(files, images)
     report_missing_rows(images, metadata, options.only_listed, report)
     if not images.has_file.any():
         raise no_rows_error(listing.location, problems)
 
+    end_step()
     rows = _rows(schema, options.exif, readings, images, metadata)
     tables = {file.path: file.document.tables for file in files}
     # The records that a reader has spooled are no file of the source.
@@ -168,6 +171,7 @@ def origin_of(
 def _distinct_object_ids(files: Sequence[AnnotationFile], images: FoundImages) -> Indices | None:
     """The sorted codes of the objects' ids, or None if one is absent or is on two images."""
     chosen = {f: (f.document.kinds == Kind.OBJECT) & (f.document.owners >= 0) for f in files}
+    end_step()
 
     def all_ids() -> Indices:
         parts = [file.document.id_codes[own] for file, own in chosen.items()]
