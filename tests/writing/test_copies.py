@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -503,3 +504,16 @@ def test_rows_that_datasets_map_did_not_change_keep_their_source(is_built):
     assert each("source_name") == {"a": "fixed", "b": "fixed", "c": "w1"}
     assert published()["c"] == before["c"] and published()["a"].keys() == before["a"].keys()
     assert rows()["a"]["objects"]["id"] == before["a"]["objects"]["id"]
+
+
+@pytest.mark.parametrize("side", [12, 48])
+def test_the_search_finds_the_pairs_that_comparing_all_does(side):
+    rng = np.random.default_rng(side)
+    earlier = (rng.integers(0, 200, (500, 1)) + rng.integers(0, 12, (500, 48))).astype(np.uint8)
+    # An even shift is as far off in brightness as a near picture can be.
+    later = (earlier[:200] + rng.integers(0, 25, (200, 1))).astype(np.uint8)
+    gaps = np.sqrt(((later[:, None].astype(int) - earlier) ** 2).mean(2))
+    wanted = set(map(tuple, np.argwhere(gaps <= 4.5 * 48 / side).tolist()))
+    found = look_alikes.near(later, earlier, np.full(200, side))
+    assert {(row, other) for row, others in found for other in others.tolist()} == wanted
+    assert 200 < len(wanted) < gaps.size / 2

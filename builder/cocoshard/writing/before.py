@@ -6,22 +6,13 @@ from dataclasses import dataclass, replace
 import msgspec
 import pyarrow as pa
 
-from cocoshard.base.errors import (
-    DatasetError,
-    MissingFileError,
-)
+from cocoshard.base.errors import DatasetError, MissingFileError
 from cocoshard.base.packed import spilled_column
-from cocoshard.base.problems import (
-    Problems,
-    StoredProblem,
-)
+from cocoshard.base.problems import Problems, StoredProblem
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.integrity import require_all_rows
-from cocoshard.dataset.manifest import (
-    AddedSource,
-    Shard,
-)
+from cocoshard.dataset.manifest import AddedSource, Shard
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import SCHEMA
 from cocoshard.dataset.sources import in_folder

@@ -13,13 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.errors import (
-    NoRowsError,
-    NothingLeftError,
-    SourceError,
-    UsageError,
-)
-from cocoshard.base.joins import is_in
+from cocoshard.base.errors import NoRowsError, NothingLeftError, SourceError, UsageError
 from cocoshard.base.options import SourceOptions, SplitOptions
 from cocoshard.base.packed import Indices, Texts
 from cocoshard.base.problems import (
@@ -29,7 +23,6 @@ from cocoshard.base.problems import (
     Report,
     StoredProblem,
     ignore_problem,
-    image_of,
     is_leak,
 )
 from cocoshard.base.text import counted, flag, listed, shown
@@ -46,8 +39,7 @@ from cocoshard.dataset.manifest import (
 )
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_index import HASH, SCHEMA, Indexing
-from cocoshard.dataset.sources import covered_in, in_folder, merged_origin, own_tables, traits_of
-from cocoshard.dataset.stored_rows import StoredRows
+from cocoshard.dataset.sources import in_folder, merged_origin, own_tables, traits_of
 from cocoshard.dataset.upgrading import has_inline_claims
 from cocoshard.rows.arrays import InexactError, indices
 from cocoshard.rows.columns import SOURCE_NAME
@@ -76,16 +68,12 @@ from cocoshard.writing.before import Before
 from cocoshard.writing.gate import Admitted, Gate
 from cocoshard.writing.guards import require_apart, require_source_stays
 from cocoshard.writing.ids import IdCounter
-from cocoshard.writing.joining import (
-    NextImages,
-    filled_columns,
-    unmatched_rows,
-    with_unlisted,
-)
+from cocoshard.writing.joining import NextImages, filled_columns, unmatched_rows, with_unlisted
 from cocoshard.writing.matching import Matcher
 from cocoshard.writing.merge_plan import MergePlanner
 from cocoshard.writing.merging import Schemas
 from cocoshard.writing.notes import (
+    apart_from_covered,
     dead_class_notes,
     leak_notes,
     leak_problems,
@@ -434,7 +422,7 @@ class ByHash(Placing):
 
     def contents(self, written: Written) -> Contents:
         before, index = self._before, written.index
-        problems, covered = self._problems(written)
+        problems, covered = apart_from_covered(self._problems(written), index)
         problems += ((problem, None) for problem in leak_problems(index))
         notes = list(self._schemas.notes())
         for arrival in self._arrivals:
@@ -472,11 +460,8 @@ class ByHash(Placing):
             notes=tuple(notes),
         )
 
-    def _problems(self, written: Written) -> tuple[list[StoredProblem], list[StoredProblem]]:
-        """The dataset's problems, and apart from them those of rows that another source overrides.
-
-        One that a shard found has the key of its source's rows there.
-        """
+    def _problems(self, written: Written) -> list[StoredProblem]:
+        """The dataset's problems. One that a shard found has the key of its source's rows there."""
         keys = {pair for shard in written.shards for pair in shard.source_keys.items()}
         read = {arrival.name for arrival in self._arrivals}.union(self._dropped)
         # A source's own are found whenever it is read, and a shard's whenever its rows arrive.
@@ -494,24 +479,7 @@ class ByHash(Placing):
         problems += ((problem, None) for problem in self.problems)
         for shard, found in zip(written.shards, written.problems, strict=True):
             problems += ((problem, shard.source_keys[str(problem.source)]) for problem in found)
-        index = written.index
-        sharing = set(covered_in(index))
-        if not any(problem.source in sharing for problem, _ in problems):
-            return problems, []
-        ids = pc.coalesce(index["source_image_id"], index["image_id"])
-        named = pa.array({p.image_id for p, _ in problems if p.source in sharing}, pa.string())
-        columns = (
-            own.filter(is_in(ids, named))
-            for own in (index["source_split"], ids, index[SOURCE_NAME])
-        )
-        owned = set(zip(*(own.to_pylist() for own in columns), strict=True))
-        visible: list[StoredProblem] = []
-        covered: list[StoredProblem] = []
-        for problem, key in problems:
-            image = image_of(problem)
-            is_covered = problem.source in sharing and image is not None and image not in owned
-            (covered if is_covered else visible).append((problem, key))
-        return visible, covered
+        return problems
 
     def _own(self, problems: Iterable[StoredProblem]) -> Problems:
         """Those of the sources that were given, or all if none was."""
@@ -525,30 +493,15 @@ class ByHash(Placing):
                     raise no_rows_error(arrival.listed.location, problems)
 
     def require_no_loss(self, old: Dataset, contents: Contents) -> None:
-        before, index = self._before, self._before.index
+        before = self._before
         known = {problem for problem, _ in before.problems if problem.source in self._given}
-        for arrival in (own for own in self._arrivals if own.name in before.sources):
-            name = arrival.name
-            if name in before.lone_tables:  # What it no longer lists stays.
-                continue
-            rows = np.flatnonzero(is_own := self._places.had(name))
-            # What a curation or a rule leaves out goes on purpose.
-            had = index.select(["file_name", "image_hash"]).take(rows)
-            lost = had.filter(~is_in(had["image_hash"], arrival.dropped_hashes))
-            gone = lost.filter(~is_in(lost["image_hash"], contents.written.index["image_hash"]))
-            found = len(had) - len(lost) + int(is_own[arrival.places].sum())
-            earlier = before.sources[name]
-            objects = None if earlier.has_unlisted_rows else earlier.objects
-            if objects is None or arrival.keeps_unlisted:
-                objects = _owned_objects(old, index, rows, name)
-            causes = [p for p in contents.own_problems if p.source == name and p not in known]
-            has = found, self._sources[name].objects or 0
-            if arrival.keeps_unlisted:
-                kept = _owned_objects(old, index, np.setdiff1d(rows, arrival.places), name)
-                has = len(rows), has[1] + kept
-            require_source_stays(
-                name, (len(had), objects), has, gone["file_name"].to_pylist(), causes
-            )
+        for arrival in self._arrivals:
+            # What a table no longer lists stays.
+            if (name := arrival.name) in before.sources.keys() - before.lone_tables:
+                causes = [p for p in contents.own_problems if p.source == name and p not in known]
+                sources = before.sources[name], self._sources[name]
+                index = contents.written.index
+                require_source_stays(old, self._places, arrival, *sources, index, causes)
 
     def changes_nothing(self, contents: Contents) -> bool:
         """Whether all is as it was, as after an export was only downloaded again."""
@@ -615,13 +568,6 @@ def refusing(
                 f"DATASET {flag('--source', name)}"
             )
         raise type(error)("\n".join(lines)) from error
-
-
-def _owned_objects(old: Dataset, index: pa.Table, rows: Indices, name: str) -> int:
-    """How many objects those of some stored rows have which a source owns."""
-    owned = rows[pc.equal(index[SOURCE_NAME].take(rows), name).to_numpy()]
-    batches = StoredRows.of(old).take(owned).batches(["objects.id"])
-    return sum(len(batch["objects"].field("id").flatten()) for batch in batches)
 
 
 def _keypoint_problems(tables: Mapping[str, Record], name: str) -> Iterator[Problem]:

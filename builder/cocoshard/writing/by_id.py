@@ -252,11 +252,12 @@ class ById(Placing):
         output, old = self._output, self._output.old
         if not (old and self._is_in_place and output.is_whole() and output.rules == Rules.of(old)):
             return False
-        files = (
-            [s.all_files() for s in own] for own in (contents.written.shards, self._old_shards)
+        new, had = contents.written.shards, self._old_shards
+        return (
+            [shard.all_files() for shard in new] == [shard.all_files() for shard in had]
+            and contents.groups == old.groups()
+            and dumps(contents.tables) == dumps(old.tables())
         )
-        is_same = next(files) == next(files) and contents.groups == old.groups()
-        return is_same and dumps(contents.tables) == dumps(old.tables())
 
     def committed(self, manifest: Manifest) -> None:
         if manifest is self._output.transaction.previous and not self._output.settings.dry_run:

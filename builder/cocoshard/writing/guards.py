@@ -10,18 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.errors import DatasetError, MissingFileError, SourceError, UsageError
+from cocoshard.base.joins import is_in
 from cocoshard.base.options import Curation
+from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Problem, Problems
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset import paths
 from cocoshard.dataset.changes import Changes
+from cocoshard.dataset.manifest import AddedSource
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.rows.claims import Overlap
+from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rules.lasting import Rules
 from cocoshard.sources.built import real_url
 from cocoshard.sources.source import ListedSource, Source
 from cocoshard.storage.store import Store
 from cocoshard.writing.output import Contents, Output
+from cocoshard.writing.places import Arrival, Places
 
 # The problems that cost an image its row though its source still lists it.
 _LOSSES = (Code.MISSING_IMAGE, Code.AMBIGUOUS_IMAGE, Code.UNREADABLE_IMAGE, Code.UNREADABLE_PATH)
@@ -99,17 +105,35 @@ def require_splits_stay(old: Dataset, index: pa.Table, problems: Problems) -> No
 
 
 def require_source_stays(
-    name: str,
-    had: tuple[int, int],
-    has: tuple[int, int],
-    gone: Sequence[str],
+    old: Dataset,
+    places: Places,
+    arrival: Arrival,
+    earlier: AddedSource,
+    source: AddedSource,
+    index: pa.Table,
     causes: Sequence[Problem],
 ) -> None:
     """Refuse a source that would lose much of what it said, as when two exports share a name.
 
-    `had` and `has` count its images and objects, before any curation. `gone` names its images that
-    would leave the dataset, and `causes` are its problems that the dataset did not know.
+    `index` is the next commit's, and `causes` are the problems that the dataset did not know.
     """
+    name = arrival.name
+    rows = np.flatnonzero(is_own := places.had(name))
+
+    def owned_objects(rows: Indices) -> int:
+        owned = rows[pc.equal(places.index[SOURCE_NAME].take(rows), name).to_numpy()]
+        batches = StoredRows.of(old).take(owned).batches(["objects.id"])
+        return sum(len(batch["objects"].field("id").flatten()) for batch in batches)
+
+    # What a curation or a rule leaves out goes on purpose, so all is counted as before those.
+    lost = places.index.select(["file_name", "image_hash"]).take(rows)
+    lost = lost.filter(~is_in(lost["image_hash"], arrival.dropped_hashes))
+    gone = lost["file_name"].filter(~is_in(lost["image_hash"], index["image_hash"])).to_pylist()
+    lost_images, objects = len(lost) - int(is_own[arrival.places].sum()), source.objects or 0
+    had_objects = None if earlier.has_unlisted_rows or arrival.keeps_unlisted else earlier.objects
+    had_objects = owned_objects(rows) if had_objects is None else had_objects
+    if arrival.keeps_unlisted:
+        lost_images, objects = 0, objects + owned_objects(np.setdiff1d(rows, arrival.places))
     losses = (problem for problem in causes if problem.code in (*_LOSSES, *_LABEL_LOSSES))
     if gone and (cause := next(losses, None)):
         raise SourceError(
@@ -117,11 +141,11 @@ def require_source_stays(
             "dataset may hold the only copy, so nothing was changed. The first cause is in "
             f"{cause}. Mend the source, or go on with --allow-loss."
         )
-    if 2 * has[0] < had[0]:
+    if 2 * lost_images > len(rows):
         example = f", such as {shown(gone[0])}" if gone else ""
-        loss = f"lose {had[0] - has[0]:,} of its {counted(had[0], 'image')}{example}"
-    elif 2 * has[1] < had[1]:
-        loss = f"have {counted(has[1], 'object')} in place of {had[1]:,}"
+        loss = f"lose {lost_images:,} of its {counted(len(rows), 'image')}{example}"
+    elif 2 * objects < had_objects:
+        loss = f"have {counted(objects, 'object')} in place of {had_objects:,}"
     else:
         return
     raise SourceError(

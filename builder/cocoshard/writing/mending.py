@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -121,7 +121,7 @@ def _proofs(index: pa.Table) -> Iterator[tuple[Any, ...]]:
     return zip(*index.select([*_PROOF, SOURCE_NAME]).to_pydict().values(), strict=True)
 
 
-def loss_note(lost: pa.Table, url: str, allow_loss: bool) -> Sequence[str]:
+def loss_note(lost: pa.Table, url: str, allow_loss: bool) -> str:
     """Tell of the rows that could not be saved, or refuse to go on without them."""
     names = listed(sorted(claimants(lost)[1].unique().drop_null().to_pylist()))
     said = (
@@ -129,7 +129,7 @@ def loss_note(lost: pa.Table, url: str, allow_loss: bool) -> Sequence[str]:
         f"{names and f' of {names}'}, such as {shown(lost['file_name'][0].as_py())}."
     )
     if allow_loss:
-        return [f"{said} The rest was saved."]
+        return f"{said} The rest was saved."
     command = flag("cocoshard add", url) if names else "cocoshard build"
     raise SourceError(
         f"{said} Nothing was changed. To bring those back, give their source again, with "

@@ -6,17 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.joins import tally
+from cocoshard.base.joins import is_in, tally
 from cocoshard.base.options import SourceOptions
-from cocoshard.base.problems import IDENTICAL, Code, Problem
+from cocoshard.base.problems import IDENTICAL, Code, Problem, StoredProblem, image_of
 from cocoshard.base.text import counted, flag, listed, shown
-from cocoshard.dataset.manifest import (
-    Origin,
-    Shard,
-    StoredSourceOptions,
-    converted,
-)
+from cocoshard.dataset.manifest import Origin, Shard, StoredSourceOptions, converted
 from cocoshard.dataset.row_index import copies_across_splits, indexed_problem
+from cocoshard.dataset.sources import covered_in
 from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.sources.source import ListedSource
 
@@ -57,6 +53,28 @@ def leak_notes(index: pa.Table) -> Iterator[str]:
             f"{counted(1 + sum(1 for _ in copies), 'image')} also in another split, such as "
             f"{copy}, which is identical to {original}. `cocoshard check` lists them all."
         )
+
+
+def apart_from_covered(
+    problems: list[StoredProblem], index: pa.Table
+) -> tuple[list[StoredProblem], list[StoredProblem]]:
+    """The problems that are shown, and those of rows that another source overrides."""
+    sharing = set(covered_in(index))
+    if not any(problem.source in sharing for problem, _ in problems):
+        return problems, []
+    ids = pc.coalesce(index["source_image_id"], index["image_id"])
+    named = pa.array({p.image_id for p, _ in problems if p.source in sharing}, pa.string())
+    columns = (
+        own.filter(is_in(ids, named)) for own in (index["source_split"], ids, index[SOURCE_NAME])
+    )
+    owned = set(zip(*(own.to_pylist() for own in columns), strict=True))
+    visible: list[StoredProblem] = []
+    covered: list[StoredProblem] = []
+    for problem, key in problems:
+        image = image_of(problem)
+        is_covered = problem.source in sharing and image is not None and image not in owned
+        (covered if is_covered else visible).append((problem, key))
+    return visible, covered
 
 
 def lost_file_notes(old: pa.Table, new: pa.Table) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The dataset that a change is made to: opening it wherever it is, its settings, and its commit."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -32,10 +32,8 @@ from cocoshard.dataset.groups import Groups
 from cocoshard.dataset.history import VersionStore
 from cocoshard.dataset.integrity import damaged_files, require_whole
 from cocoshard.dataset.manifest import (
-    COPIES,
     COVERED_PROBLEMS,
     FORMATS,
-    THUMBNAILS,
     AddedSource,
     File,
     Format,
@@ -57,14 +55,15 @@ from cocoshard.storage.locations import is_hub_url, open_store
 from cocoshard.storage.store import BLOCK_BYTES, Store
 from cocoshard.writing.cluster import connected
 from cocoshard.writing.keeping import with_history
+from cocoshard.writing.mending import loss_note, salvaged
 from cocoshard.writing.shards import Written
+from cocoshard.writing.thumbnails import Thumbnails
 
-# A first build needs none of these, nor erasing or mending, so each is imported where it is used.
+# A first build needs none of these, nor erasing, so each is imported where it is used.
 if TYPE_CHECKING:
     from cocoshard.hub import Draft
     from cocoshard.rules.deciding import Decision
     from cocoshard.writing.own_exports import OwnExports
-    from cocoshard.writing.thumbnails import Thumbnails
 
 DEFAULT_MAX_SHARD_SIZE = 500_000_000
 
@@ -190,12 +189,7 @@ class Output:
         self.keep = settings.keep if isinstance(settings.keep, int) else self.keep
         self.tags = previous.tags if previous else {}
         self.splitting = _chosen_splitting(settings.splitting, previous, self.notes.append)
-
-    @cached_property
-    def thumbnails(self) -> "Thumbnails":
-        from cocoshard.writing.thumbnails import Thumbnails
-
-        return Thumbnails(self.last)
+        self.thumbnails = Thumbnails(self.last)
 
     @cached_property
     def own_exports(self) -> "OwnExports":
@@ -233,20 +227,13 @@ class Output:
         if self.last:
             self.transaction.check(to_check)
             lost = [f for f in self.last.manifest.files() if not self.transaction.is_in_place(f)]
-            self.old, self.lost = self._salvaged(self.last, lost)
-
-    def _salvaged(self, dataset: Dataset, damaged: Collection[File]) -> tuple[Dataset, pa.Table]:
-        if not damaged:
-            return dataset, SCHEMA.empty_table()
-        from cocoshard.writing.mending import salvaged
-
-        return salvaged(dataset, damaged, self.transaction)
+            self.old, self.lost = salvaged(self.last, lost, self.transaction)
 
     def saved(self, dataset: Dataset) -> Dataset:
         """What is whole of another dataset or version. Only --allow-loss lets a row go."""
         shards, form = dataset.manifest.shards, dataset.manifest.main_format
         damaged = damaged_files(dataset.store, [s.files[form] for s in shards if s.rows])
-        dataset, lost = self._salvaged(dataset, damaged)
+        dataset, lost = salvaged(dataset, damaged, self.transaction)
         self.accept_loss(lost, dataset)
         return dataset
 
@@ -255,9 +242,7 @@ class Output:
         url = (rest.store if rest else self.home).url
         try:
             if len(lost):
-                from cocoshard.writing.mending import loss_note
-
-                self.notes += loss_note(lost, url, self.settings.allow_loss)
+                self.notes.append(loss_note(lost, url, self.settings.allow_loss))
             if rest and not rest.manifest.splits():
                 raise SourceError(f"No row of {url} is whole. Go back with `cocoshard restore`.")
         except SourceError:
@@ -398,10 +383,8 @@ class Output:
     def attach_for(self, index: pa.Table) -> dict[str, File]:
         """Stage a row index, and what is known of its pictures and of those that the rules name."""
         attachments = {"rows": self.transaction.attach("rows", "index", encode_index(index))}
-        kinds = self.last.manifest.attachments if self.last else ()
-        has_some = any(kind.startswith((THUMBNAILS, COPIES)) for kind in kinds)
-        if has_some or self.rules.pictures or "thumbnails" in vars(self):
-            attachments |= self.thumbnails.attach(self.transaction, index)
+        attachments |= self.thumbnails.attach(self.transaction, index)
+        if self.last:
             attachments |= self.own_exports.attach(self.transaction, index, self.rules)
         return attachments | self.attach_pictures()
 

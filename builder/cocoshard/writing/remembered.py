@@ -9,12 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from cocoshard.base.errors import without_secrets
-from cocoshard.base.options import (
-    AnySource,
-    Curation,
-    SourceKeywords,
-    SourceOptions,
-)
+from cocoshard.base.options import AnySource, Curation, SourceKeywords, SourceOptions
 from cocoshard.base.values import dumps, loads
 from cocoshard.dataset.manifest import StoredSourceOptions, converted
 from cocoshard.dataset.old_manifests import without_merged_columns
