@@ -72,6 +72,9 @@ def coco_files(seed):
             images.append(image)
             for _ in range(rng.randrange(4)):
                 objects.append(coco_object(rng, 100 * place + len(objects) + 1, id))
+            if objects and objects[-1]["image_id"] == id:
+                # With boxes on a record of another size, a build would stop to ask for --boxes-in.
+                image["width"] = 40
             others = [picture(number, orientation=n) for n in (3, 6)] + [picture(1), b"no picture"]
             if rng.random() < 0.95:
                 files[folder + name] = (
