@@ -9,6 +9,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -538,3 +540,36 @@ def test_the_contact_sheet_is_repeatable_and_skips_what_it_cannot_draw(shared_da
     huge = {**rows[0], "image": {"bytes": encoded(np.zeros((4000, 4000), bool))}}
     assert contact_sheet([damaged, huge, {}], names) is None
     assert contact_sheet([damaged, rows[1]], names) == contact_sheet([rows[1]], names)
+
+
+def test_a_leak_of_another_size_is_shown_though_a_build_would_stop(tmp_path, page):
+    files = {"train/1.jpg": picture(1, (80, 60)), "valid/2.jpg": picture(1, (80, 60))}
+    files["train/_annotations.coco.json"] = coco([image(1, width=80, height=60)])
+    files["valid/_annotations.coco.json"] = coco([image(2)])
+    source = write_files(tmp_path / "s", files)
+    data = data_of(source, page)
+    found = {group["code"]: group["examples"] for group in data["problems"]}
+    (leak,), (question,) = found.pop("image-in-two-splits"), found.pop("size-mismatch")
+    assert (len(leak["pictures"]), question["pictures"], found) == (2, [[1]], {})
+    assert "--boxes-in record" in question["message"]
+    assert data["pictures"][1]["marks"][0]["box"] == [1, 2, 11, 14.5]
+    with pytest.raises(CocoshardError, match="--strict"):
+        cocoshard.preview(source, page, strict=True)
+    with pytest.raises(CocoshardError, match="--boxes-in record"):
+        cocoshard.build(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("width", "code", "option"),
+    [(40, "doubtful-box-format", "--bbox-format"), (80, "size-mismatch", "--boxes-in")],
+)
+def test_a_question_about_other_programs_rows_is_a_problem(tmp_path, page, width, code, option):
+    row = {"image": {"bytes": picture(), "path": "a.jpg"}, "width": width, "height": width * 3 // 4}
+    row["objects"] = {"bbox": [[4.0, 4.0, 12.0, 14.0]], "category": ["cat"]}
+    source, options = tmp_path / "train.parquet", {"bbox_format": "xywh"} if width == 80 else {}
+    pq.write_table(pa.Table.from_pylist([row]), source)
+    data = data_of(source, page, **options)
+    assert [(group["code"], group["count"]) for group in data["problems"]] == [(code, 1)]
+    assert data["pictures"][0]["marks"][0]["box"] == [4, 4, 16, 18]
+    with pytest.raises(CocoshardError, match=option):
+        cocoshard.build(source, tmp_path / "out", **options)

@@ -3,7 +3,9 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from itertools import groupby
@@ -94,7 +96,7 @@ class Problem:
 
     def __str__(self) -> str:
         path = f"{self.source}/{self.file}" if self.source else self.file
-        return f"{path}: {self.message}"
+        return f"{path}: {self.message}" if path else self.message
 
 
 # What the message about a file that two splits have says between their names.
@@ -121,6 +123,27 @@ def ignore_note(_note: str) -> None:
 
 def ignore_problem(_problem: Problem) -> None:
     """A `Report` for rows whose problems are reported another time."""
+
+
+_questions: ContextVar[list[Problem] | None] = ContextVar("questions", default=None)
+
+
+def ask(question: Problem) -> None:
+    """Stop where only an option can say how boxes are meant, unless `questions_collected`."""
+    if (questions := _questions.get()) is None:
+        raise SourceError(str(question))
+    outcome = "A build stops here. The boxes are drawn as they are written."
+    questions.append(replace(question, message=f"{question.message}\n{outcome}"))
+
+
+@contextmanager
+def questions_collected() -> Iterator[list[Problem]]:
+    """Let `ask` add to a list and go on, for work that only shows rows."""
+    token = _questions.set(questions := list[Problem]())
+    try:
+        yield questions
+    finally:
+        _questions.reset(token)
 
 
 # An image as problems name it: its split and its id in its source, and that source's name.

@@ -14,7 +14,7 @@ from cocoshard.base.options import (
     StorageOptions,
     takes_options,
 )
-from cocoshard.base.problems import Problem, count_by_code, require_none
+from cocoshard.base.problems import Problem, count_by_code, questions_collected, require_none
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import flag, listed, shown
 from cocoshard.base.values import Record
@@ -96,7 +96,7 @@ def preview(
         raise UsageError(f"limit must be from 1 to {MOST_PICTURES:,}; got {limit}.")
     options = SourceOptions.parse(keywords)
     store, name = _destination(page, storage_options)
-    with silenced(quiet), workers():
+    with silenced(quiet), workers(), questions_collected() as questions:
         listing = open_source(path, options, storage_options)
         dataset, notes, news = listing.dataset, tuple[str, ...](), None
         if dataset and (subclass := dataset.manifest.origin.subclass) and subclass.changed_columns:
@@ -111,7 +111,7 @@ def preview(
         else:
             prepared = prepare(listing.read())
             notes = (*listing.notes, *prepared.notes)
-            contents = SourceContents(prepared, limit, whole=strict)
+            contents = SourceContents(prepared, limit, strict, questions)
         pictures = draw(contents)
     problems = tuple(contents.problems)
     if strict:

@@ -248,7 +248,10 @@ class Contents:
 class SourceContents(Contents):
     """A sample of a source's rows, or all of them if `whole`."""
 
-    def __init__(self, prepared: Prepared, limit: int, whole: bool) -> None:
+    def __init__(
+        self, prepared: Prepared, limit: int, whole: bool, questions: list[Problem]
+    ) -> None:
+        """`questions` has those about the source, and gains those about each row that is read."""
         source = prepared.source
         super().__init__(
             source.origins, Legend.of(prepared.class_names, source.tables), prepared.problems
@@ -276,6 +279,7 @@ class SourceContents(Contents):
                 self._count(split, np.setdiff1d(every, positions), advance)
         if not self.candidates:
             raise no_rows_error(source.location, self.problems)
+        self.problems += questions
         self._find_leaks(pa.concat_tables(indexes), source.origin)
         unread = Counter({s: len(own) - len(picked[s]) for s, own in prepared.splits.items()})
         self.rows = {s: n for s in prepared.splits if (n := self.scanned[s] + unread[s])}

@@ -5,8 +5,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import Code, Problem, Report
+from cocoshard.base.problems import Code, Problem, Report, ask
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record, loads
 from cocoshard.rows.columns import SourceFile
@@ -88,7 +87,8 @@ def scale_to_picture(
         frame = shown_frame(objects, *scale) or file.usual_frame
         # Nothing tells which way a picture was turned, and stretching it would be a guess.
         if frame is None or (frame == "record" and is_turned(*scale)):
-            raise _question(row, boxes[0], scale)
+            ask(_question(row, boxes[0], scale))
+            return None
     if not file.boxes_in and (frame == "file" or file.usual_frame != "record"):
         outcome = "were scaled to it" if frame == "record" else "are as they were"
         report(size_mismatch(row, scale.old, f"; its boxes {outcome}" if boxes else ""))
@@ -109,15 +109,17 @@ def size_mismatch(row: PendingRow, recorded: Sequence[Any], outcome: str = "") -
     return row.problem(Code.SIZE_MISMATCH, message)
 
 
-def _question(row: PendingRow, box: list[float], scale: Scale) -> SourceError:
+def _question(row: PendingRow, box: list[float], scale: Scale) -> Problem:
     def spelled(factors: tuple[float, float]) -> str:
         x, y, across, down = (f"{n * f:.6g}" for n, f in zip(box, factors * 2, strict=True))
         return f"{across} x {down} pixels from ({x}, {y})"
 
     turned = " If the picture was turned, turn it back." if is_turned(*scale) else ""
-    return SourceError(
-        f"{size_mismatch(row, scale.old)}, and the boxes do not settle which size they are on."
+    return size_mismatch(
+        row,
+        scale.old,
+        ", and the boxes do not settle which size they are on."
         f"{turned} Say which it is. One box would be:\n"
         f"  --boxes-in record  scaled to the picture: {spelled(scale.factors)}\n"
-        f"  --boxes-in file    as it is written: {spelled((1, 1))}"
+        f"  --boxes-in file    as it is written: {spelled((1, 1))}",
     )

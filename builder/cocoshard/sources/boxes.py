@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cocoshard.base.errors import SourceError
-from cocoshard.base.problems import Note
+from cocoshard.base.problems import Code, Note, Problem, ask
 from cocoshard.base.text import counted, shown
 from cocoshard.base.values import Record
 from cocoshard.rows.frames import SLACK, Size, boxes_of, is_turned, shown_frame
@@ -170,7 +169,7 @@ class BoxEvidence:
         is_left = left == ["xywh"] or not any(rivals)
         return "xywh" if self.is_coco and not ending and is_left else None
 
-    def question(self) -> SourceError:
+    def question(self) -> Problem:
         assert self.example is not None
         (box, size), lines = self.example, []
         for form, meaning in _FORMS.items():
@@ -182,11 +181,12 @@ class BoxEvidence:
                     f"from ({x}, {y})"
                 )
         width, height = size or _ANY_SIZE
-        return SourceError(
+        message = (
             f"The boxes{self.place} do not settle how they are written. Say which it is with "
             f"--bbox-format. On a {width} x {height} image, the box {shown(box)} would be:"
             + "".join(lines)
         )
+        return Problem(Code.DOUBTFUL_BOX_FORMAT, "", "", message)
 
 
 def _is_inner(box: Any) -> bool:
@@ -202,8 +202,9 @@ def settle_forms(parts: Sequence[BoxEvidence], note: Note) -> list[str]:
         if len(unusual) == 1 and part.count and part.fits(other := str(*unusual)):
             form = other
         if form is None:
-            raise part.question()
-        if part.example and (form != "xywh" or (part.count and not part.is_coco)):
+            ask(part.question())
+            form = "xywh" + part.ending
+        elif part.example and (form != "xywh" or (part.count and not part.is_coco)):
             note(
                 f"The boxes{part.place} were read as {form} ({_FORMS[form.removesuffix('n')]}, "
                 f"{'as shares of the size' if part.ending else 'in pixels'}), as their values "

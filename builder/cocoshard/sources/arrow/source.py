@@ -13,7 +13,7 @@ import pyarrow as pa
 from cocoshard.base.errors import CocoshardError, SourceError, UsageError
 from cocoshard.base.options import SourceOptions, StorageOptions
 from cocoshard.base.packed import Indices, Texts
-from cocoshard.base.problems import Code, Note, Problem, Problems, Report, ignore_note
+from cocoshard.base.problems import Code, Note, Problem, Problems, Report, ask, ignore_note
 from cocoshard.base.process import TempFolder, gc_paused
 from cocoshard.base.split_names import split_order
 from cocoshard.base.text import as_unicode, counted, listed, shown
@@ -309,7 +309,8 @@ def _box_format(copy: LocalCopy, note: Note) -> str:
         )
     # cocoshard's own boxes that no longer seem to be xywh have been edited, perhaps in part.
     if evidence.is_coco and evidence.form() != "xywh":
-        raise evidence.question()
+        ask(evidence.question())
+        return "xywh"
     return settle_forms([evidence], note)[0]
 
 
