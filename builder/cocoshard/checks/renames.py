@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,16 +11,20 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from cocoshard.base.packed import Indices
+from cocoshard.base.values import Record
+from cocoshard.checks.image_changes import paired_rows
 from cocoshard.dataset.changes import compare
 from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_hashes import Hashes, of_annotations
-from cocoshard.dataset.stored_rows import StoredRows
-from cocoshard.rows.arrays import OBJECT_LISTS, rows_of
+from cocoshard.rows.arrays import OBJECT_LISTS, each_object
 from cocoshard.rows.labels import declared_categories, name_of
 from cocoshard.rows.pairing import Outline, pair_objects
 
 # Fewer objects than this may well have been relabelled one by one, and hide no other change.
 _LEAST_OBJECTS = 3
+# It takes these to pair objects, also on a picture that was shrunk.
+_MEMBERS = ("category", "bbox", "area", "extra")
+_COLUMNS = ["width", "height", *(f"{name}.{own}" for name in OBJECT_LISTS for own in _MEMBERS)]
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,12 @@ def _renamed_in_sources(
     present.update(now[label] for shard in new.manifest.shards for label in shard.classes)
     if not (gone := {names[n] for shard in old.manifest.shards for n in shard.classes} - present):
         return {}
-    before = dict(_outlines(old, pairs[:, 0], names))
-    earlier, fates = dict(pairs[:, ::-1].tolist()), defaultdict[str, Counter[str]](Counter)
-    for row, objects in _outlines(new, pairs[:, 1], now):
-        for place, former in pair_objects(before[earlier[row]], objects).items():
-            fates[str(before[earlier[row]][former].label)][str(objects[place].label)] += 1
+    renamed = dict(zip(old.manifest.class_names, names, strict=True))
+    fates = defaultdict[str, Counter[str]](Counter)
+    for earlier, later, _ in paired_rows(old, new, pairs, _COLUMNS):
+        before, after = _outlines(earlier, renamed), _outlines(later, {})
+        for place, former in pair_objects(before, after).items():
+            fates[str(before[former].label)][str(after[place].label)] += 1
     return {name: heir for name in gone if (heir := _heir(fates[name], names))}
 
 
@@ -82,12 +87,6 @@ def _heir(fates: Mapping[str, int], known: list[str]) -> str | None:
     return heirs[0] if len(heirs) == 1 and fates[heirs[0]] >= _LEAST_OBJECTS else None
 
 
-def _outlines(
-    dataset: Dataset, rows: Indices, names: list[str]
-) -> Iterator[tuple[int, list[Outline]]]:
-    lists = [name for name in OBJECT_LISTS if name in dataset.manifest.features]
-    columns = [f"{name}.{member}" for name in lists for member in ("category", "bbox")]
-    batches = StoredRows.of(dataset).take(rows := np.sort(rows)).batches(columns)
-    for position, row in zip(rows.tolist(), (r for b in batches for r in rows_of(b)), strict=True):
-        found = (zip(row[name]["category"], row[name]["bbox"], strict=True) for name in lists)
-        yield position, [Outline(names[label], box) for own in found for label, box in own]
+def _outlines(row: Record, renamed: Mapping[str, str]) -> list[Outline]:
+    cells = (cell for column in OBJECT_LISTS for cell in each_object(row.get(column, {})))
+    return [Outline(renamed.get(c["category"], c["category"]), c["bbox"]) for c in cells]
