@@ -47,6 +47,8 @@ BoxFormat: TypeAlias = Literal[
 Frame: TypeAlias = Literal["record", "file"]
 Crowds: TypeAlias = Literal["crowd", "object"]
 SourceFormat: TypeAlias = Literal["coco", "yolo", "voc", "labelme", "dataset"]
+Layout: TypeAlias = Literal["source", "coco", "roboflow", "yolo"]
+YoloTask: TypeAlias = Literal["detect", "segment", "pose", "obb"]
 # How many earlier versions a dataset keeps. None leaves that as it is.
 Keep: TypeAlias = int | Literal["all"] | None
 # The format of a source that is a table by itself.

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Literal
 
 from typing_extensions import Unpack
 
@@ -10,10 +9,13 @@ from cocoshard.base.errors import UsageError
 from cocoshard.base.options import (
     AnySource,
     Curation,
+    Layout,
     PathLike,
     ReadKeywords,
     SourceOptions,
     StorageOptions,
+    YoloTask,
+    choices_of,
     require_choice,
     takes_options,
     worker_count,
@@ -25,13 +27,10 @@ from cocoshard.base.workers import workers as pool_of
 from cocoshard.dataset.opening import open_dataset
 from cocoshard.exporting.destination import Destination
 from cocoshard.exporting.export import LAYOUTS, Export
-from cocoshard.exporting.yolo import TASKS
 from cocoshard.sources.opening import open_source
 from cocoshard.storage.faults import explained
 from cocoshard.storage.locations import open_store
-from cocoshard.writing.change import Change, apply
 from cocoshard.writing.guards import require_apart
-from cocoshard.writing.output import Settings
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,8 @@ def export(
     dataset: AnySource,
     dest: PathLike,
     *,
-    layout: Literal["source", "coco", "roboflow", "yolo"] = "source",
-    task: Literal["detect", "segment", "pose", "obb"] | None = None,
+    layout: Layout = "source",
+    task: YoloTask | None = None,
     split: str | None = None,
     no_images: bool = False,
     workers: int | None = None,
@@ -96,7 +95,7 @@ def export(
     """
     require_choice("layout", layout, LAYOUTS)
     if task is not None:
-        require_choice("task", task, TASKS)
+        require_choice("task", task, choices_of(YoloTask))
         if layout != "yolo":
             raise UsageError("--task is for --layout yolo.")
     options, store = SourceOptions.parse(keywords), open_store(dest, storage_options)
@@ -112,6 +111,10 @@ def export(
         if listing.dataset and only_chooses_rows:
             opened = listing.dataset
         else:
+            # A dataset's export need not import all that a build takes.
+            from cocoshard.writing.change import Change, apply
+            from cocoshard.writing.output import Settings
+
             with explained("write", "the temporary folder"):
                 folder = stack.enter_context(TempFolder())
             settings = Settings(workers=cores, strict=strict, quiet=quiet)

@@ -68,7 +68,7 @@ class Destination:
         needed = [
             (path, data) for name, data in files if (path := self._claim(name, checksum(data)))
         ]
-        for_each(lambda file: self._write(*file), needed, self.store.threads)
+        for_each(self._write, needed, self.store.threads)
 
     def keep_all(self, files: Iterable[tuple[str, bytes]]) -> None:
         """Let these files stay where an earlier export wrote the same bytes."""
@@ -111,7 +111,7 @@ class Destination:
                 f"In {self.store.url}, an earlier export's {listed(edited, 3)} had been edited, "
                 "and would pass for a part of this one. Move it, and export again."
             )
-        if changed := self._names.changed():
+        if changed := self._names.changed:
             path, safe = next(iter(changed.items()))
             note(
                 f"This disk cannot hold the names of {counted(len(changed), 'file')}, or tell them "
@@ -121,8 +121,8 @@ class Destination:
         self._receipt.enter(_SUBJECT, [subject])
         self.save_receipt()
 
-    def _write(self, path: str, data: bytes) -> None:
-        (self.store.write if path in self._existing else self.store.write_new)(path, data)
+    def _write(self, file: tuple[str, bytes]) -> None:
+        (self.store.write if file[0] in self._existing else self.store.write_new)(*file)
 
     def put_all(self, local_paths: dict[str, str]) -> None:
         """Move finished local files in, once the receipt lists them."""
@@ -195,8 +195,8 @@ class Destination:
 
     def _contained(self, path: str) -> str:
         """Give the path back, unless a link on its way leads out of the folder."""
-        folder = posixpath.dirname(path)
-        if isinstance(self.store, LocalStore) and folder not in self._safe_folders:
+        folder = path.rpartition("/")[0]
+        if folder not in self._safe_folders and isinstance(self.store, LocalStore):
             root = os.path.join(os.path.realpath(self.store.url), "")
             if not os.path.join(os.path.realpath(self.store.locate(folder)), "").startswith(root):
                 raise DatasetError(
@@ -244,47 +244,52 @@ def limits_of(store: Store) -> Limits:
 class SafeNames:
     """Gives each path one that the disk takes, and that is no other file's."""
 
-    def __init__(self, limits: Limits, existing: Iterable[str]) -> None:
+    def __init__(self, limits: Limits, existing: Texts) -> None:
         self.limits = limits
-        self._given: dict[str, str] = {}
-        self._taken: set[str] = set()
-        # How the disk spells each file and folder, by what it compares.
-        self._spellings: dict[str, str] = {}
-        if not any(limits):
-            return
-        for path in existing:
-            while path and self._compared(path) not in self._spellings:
-                self._spellings[self._compared(path)] = path
-                path = posixpath.dirname(path)
-
-    def changed(self) -> dict[str, str]:
-        return {path: safe for path, safe in self._given.items() if path != safe}
+        # The paths that have another name, and those names. Of all the rest only hashes are held.
+        self.changed: dict[str, str] = {}
+        self._new, self._unchanged = set[str](), TextSet()
+        # How the disk spells each folder, by what it compares.
+        self._folders: dict[str, str] = {}
+        # The disk's files as they are spelled, and all files as it compares them.
+        self._existing, self._known = TextSet(), TextSet()
+        for path in existing if any(limits) else ():
+            self._existing.add(path)
+            self._known.add(self._compared(path))
+            self._spelled(path.split("/")[:-1])
 
     def of(self, path: str) -> str:
-        if not any(self.limits):
+        if not any(self.limits) or path in self._unchanged:
             return path
-        if path not in self._given:
+        if path not in self.changed:
             *folders, name = map(self._escaped, path.split("/"))
-            folder = ""
-            for part in folders:
-                folder = self._spelled(posixpath.join(folder, part))
-            stem, ending = posixpath.splitext(posixpath.join(folder, name))
+            stem, ending = posixpath.splitext(posixpath.join(self._spelled(folders), name))
             numbered = (f"{stem}~{number}{ending}" for number in itertools.count(2))
-            self._given[path] = next(
-                safe
-                for safe in itertools.chain([stem + ending], numbered)
-                if self._spelled(safe) == safe and safe not in self._taken
-            )
-            self._taken.add(self._given[path])
-        return self._given[path]
+            safe = next(filter(self._take, itertools.chain([stem + ending], numbered)))
+            if safe == path:
+                self._unchanged.add(path)
+                return path
+            self.changed[path] = safe
+            self._new.add(safe)
+        return self.changed[path]
+
+    def _take(self, path: str) -> bool:
+        """Tell whether a path is free or is an earlier export's, and keep its twins from it."""
+        if path in self._new or path in self._unchanged or self._compared(path) in self._folders:
+            return False
+        return self._known.add(self._compared(path)) or path in self._existing
 
     def _escaped(self, part: str) -> str:
         if not self.limits.has_windows_names:
             return part
         return _NOT_ON_WINDOWS.sub(lambda found: f"%{ord(found[0]):02X}", part)
 
-    def _spelled(self, path: str) -> str:
-        return self._spellings.setdefault(self._compared(path), path)
+    def _spelled(self, folders: list[str]) -> str:
+        path = ""
+        for folder in folders:
+            path = f"{path}/{folder}" if path else folder
+            path = self._folders.setdefault(self._compared(path), path)
+        return path
 
     def _compared(self, path: str) -> str:
         return unicodedata.normalize("NFC", path).lower() if self.limits.ignores_case else path

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError, StorageError
-from cocoshard.base.options import Condition
+from cocoshard.base.options import Condition, Layout, choices_of
 from cocoshard.base.problems import Note
 from cocoshard.base.process import gc_paused
 from cocoshard.base.progress import progress
@@ -30,7 +30,7 @@ from cocoshard.sources.labels import telltale_paths
 from cocoshard.storage.faults import explained
 from cocoshard.storage.local import LocalStore, clear_partial_files
 
-LAYOUTS = ("source", "coco", "roboflow", "yolo")
+LAYOUTS = choices_of(Layout)
 
 
 @dataclass
@@ -123,11 +123,9 @@ class Export:
                 if isinstance(dataset.store, LocalStore) and reads_images:
                     require_whole(dataset.store, shard.files[dataset.manifest.main_format])
                 for read in slices(dataset.batches(shard, columns)):
-                    batch = (
-                        read.filter(self._filter.passes(read, [shard.split] * len(read)))
-                        if self._filter
-                        else read
-                    )
+                    batch = read
+                    if self._filter:
+                        batch = read.filter(self._filter.passes(read, [shard.split] * len(read)))
                     if len(batch):
                         self.rows[shard.split] += len(batch)
                     for writer in writers:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cocoshard.base.packed import Indices, Mask, Texts, taken
+from cocoshard.base.packed import Indices, Mask, Texts, in_one_piece, taken
 from cocoshard.dataset.opening import Dataset
 from cocoshard.rows.arrays import to_values
 from cocoshard.rules.splits import group_names, linked_keys, text_hashes, uploads
@@ -14,8 +14,9 @@ _SHARE = 0.1
 
 def row_keys(rows: pa.RecordBatch | pa.Table) -> Texts:
     """Give each row's `image_id` and `file_name` as one text."""
-    ids, names = (pa.array(rows[name]).cast(pa.string()) for name in ("image_id", "file_name"))
-    return Texts.of_arrow(pc.binary_join_element_wise(ids, names, "\0"))
+    ids, names = (rows[name].cast(pa.string()) for name in ("image_id", "file_name"))
+    keys = pc.binary_join_element_wise(ids, names, "\0")
+    return Texts.of_arrow(keys if isinstance(keys, pa.Array) else in_one_piece(keys))
 
 
 def held_out(dataset: Dataset, split: str, keys: Texts) -> Mask:
@@ -41,8 +42,9 @@ def _units(dataset: Dataset, split: str, wanted: Texts) -> tuple[Texts, Indices]
     manifest, index = dataset.manifest, dataset.row_index
     positions = np.flatnonzero(pc.equal(index["split"], split))
     rows = taken(index.select(["image_id", "file_name", "image_hash"]), positions)
-    contents = Texts.of(content.as_py().hex() for content in rows["image_hash"])
-    links = [keys := row_keys(rows), uploads(Texts.of_arrow(pa.array(rows["file_name"])))]
+    # The hashes are only compared and hashed again, so they need not be text.
+    contents = Texts(in_one_piece(rows["image_hash"]).cast(pa.large_binary()))
+    links = [keys := row_keys(rows), uploads(Texts.of_arrow(in_one_piece(rows["file_name"])))]
     group_by = manifest.splitting.group_by or ""
     if (column := manifest.origin.table_columns.get(group_by) or group_by) in manifest.features:
         batches = (b for s in dataset.splits(split)[split] for b in dataset.batches(s, [column]))

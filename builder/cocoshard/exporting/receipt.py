@@ -6,7 +6,8 @@ from itertools import chain, compress
 import numpy as np
 
 from cocoshard.base.large_objects import object_text, pieces_of
-from cocoshard.base.packed import Texts, TextSpool
+from cocoshard.base.packed import Spool, Texts, TextSpool
+from cocoshard.base.values import dump_bytes
 
 # Quotes within a path are escaped, so this matches only the end of a list of checksums.
 _MEMBER_END = rb'[0-9a-f]"\],'
@@ -25,8 +26,8 @@ class Receipt:
                 checksums.add([" ".join(own) for own in piece.values()])
             self.paths, self._checksums = paths.finish(), checksums.finish()
         self._stays = np.ones(len(self.paths), np.bool_)
-        # The new entries' paths and checksums, which are packed a lot at a time.
-        self._waiting, self._spools = list[tuple[str, str]](), (TextSpool(), TextSpool())
+        # The new entries wait until there are a lot, and then become JSON, with a comma after it.
+        self._waiting, self._text = dict[str, list[str]](), Spool(np.uint8)
 
     def _positions(self, path: str) -> list[int]:
         return self.paths.lookup.positions(path) if len(self._stays) else []
@@ -38,10 +39,9 @@ class Receipt:
         """Put these in the place of a path's earlier checksums. A path is entered once."""
         self.forget(path)
         if len(self._waiting) == _MOST_WAITING:
-            for spool, texts in zip(self._spools, zip(*self._waiting, strict=True), strict=True):
-                spool.add(texts)
+            self._text.add(np.frombuffer(dump_bytes(self._waiting)[1:-1] + b",", np.uint8))
             self._waiting.clear()
-        self._waiting.append((path, " ".join(checksums)))
+        self._waiting[path] = checksums
 
     def forget(self, path: str) -> None:
         for position in self._positions(path):
@@ -49,5 +49,5 @@ class Receipt:
 
     def encode(self) -> bytes:
         earlier = compress(zip(self.paths, self._checksums, strict=True), self._stays)
-        new = zip(*(spool.finish() for spool in self._spools), strict=True)
-        return object_text((path, own.split()) for path, own in chain(earlier, new, self._waiting))
+        rest = object_text(chain(((p, own.split()) for p, own in earlier), self._waiting.items()))
+        return b"".join([b"{", self._text.finish().data, memoryview(rest)[1:]])

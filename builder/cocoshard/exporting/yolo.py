@@ -11,14 +11,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import compress, pairwise, repeat
+from itertools import compress, pairwise
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.errors import DatasetError
-from cocoshard.base.packed import Texts, TextSpool
+from cocoshard.base.packed import Indices, Texts, TextSpool
 from cocoshard.base.problems import Note
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record
@@ -27,7 +28,8 @@ from cocoshard.dataset.sources import source_views
 from cocoshard.exporting.coco import category_table
 from cocoshard.exporting.holdout import held_out, row_keys
 from cocoshard.exporting.writer import EncodedRows, Encoder, FinalFiles, ImageFile, Writer
-from cocoshard.rows.arrays import each_object, rows_of, to_values
+from cocoshard.rows.arrays import ObjectLists, each_object, to_values
+from cocoshard.rows.frames import Size
 from cocoshard.rows.records import parse_patches, to_floats
 from cocoshard.rows.rle import RunMask
 from cocoshard.rows.shapes import rotation_in, usable_polygons
@@ -36,7 +38,6 @@ from cocoshard.sources.files.image_names import PlainNames
 from cocoshard.sources.labels import source_setting
 from cocoshard.sources.yolo_config import is_setting
 
-TASKS = ("detect", "segment", "pose", "obb")
 _YAML = "data.yaml"
 # These list the images to train and to validate on, where both are of one split.
 _LISTS = {"train": "train.txt", "val": "val.txt"}
@@ -63,7 +64,6 @@ _LOSSES = {
     "converted_images": "Images saved as PNG, which Ultralytics would not see or not turn: {}.",
 }
 
-Box = Sequence[float]
 # Each point is a complex number, x + yj, in pixels.
 Outline = list[complex]
 
@@ -99,7 +99,7 @@ class YoloWriter(Writer):
         names = list(map(self._names.of, to_values(batch["image"].field("path"))))
         folder = self._folders[split]
         if split == self._trained:
-            kept = np.flatnonzero(np.minimum(batch["width"], batch["height"]) >= _LEAST_SIDE)
+            kept = _large_enough(batch)
             self._rows.add(row_keys(batch).take(kept))
             self._paths.add(Texts.of(names).take(kept).prefixed(f"images/{folder}/"))
         return partial(_encode, self._task, self._keypoint_count, folder, names)
@@ -192,44 +192,44 @@ class YoloWriter(Writer):
             note(f"--task {task} writes no keypoints. --task pose does.")
 
 
+def _large_enough(batch: pa.RecordBatch) -> Indices:
+    return np.flatnonzero(np.minimum(batch["width"], batch["height"]) >= _LEAST_SIDE)
+
+
 def _encode(
-    task: str, keypoint_count: int, folder: str, names: list[str], batch: pa.RecordBatch
+    task: str, keypoint_count: int, folder: str, names: list[str], whole: pa.RecordBatch
 ) -> EncodedRows:
-    encoded = EncodedRows()
-    for n, (row, name) in enumerate(zip(rows_of(batch), names, strict=True)):
-        if min(row["width"], row["height"]) < _LEAST_SIDE:
-            encoded.counts["small_images"] += 1
-            continue
-        encoded.counts["captions"] += len(row.get("captions") or ())
-        encoded.counts["segments"] += len((row.get("segments") or {}).get("category", ()))
-        encoded.splits.add(folder)
-        labels = _label_file(row, task, keypoint_count, encoded)
-        encoded.files.append((f"labels/{folder}/{posixpath.splitext(name)[0]}.txt", labels))
-        encoded.files.append(ImageFile(n, f"images/{folder}/{name}"))
+    batch = whole.take(kept := _large_enough(whole))
+    encoded = EncodedRows(splits={folder} if len(kept) else set())
+    counts, objects = encoded.counts, ObjectLists.of(batch["objects"])
+    counts["small_images"] = len(whole) - len(kept)
+    if "captions" in batch.schema.names:
+        counts["captions"] = len(batch["captions"].flatten())
+    if "segments" in batch.schema.names:
+        counts["segments"] = len(batch["segments"].field("category").flatten())
+    is_crowd = np.array(objects.values("iscrowd"), np.bool_)
+    objects.keep(~is_crowd)
+    sizes = np.column_stack([batch["width"], batch["height"]])
+    shapes = _shapes(task, objects, sizes[objects.rows], keypoint_count, counts)
+    labels, is_posed = objects.values("category"), task == "pose"
+    counts["crowds"], counts["without_size"] = int(is_crowd.sum()), shapes.count([])
+    encoded.classes.update(compress(labels, shapes))
+    spans = pairwise(np.searchsorted(objects.rows, np.arange(len(batch) + 1)).tolist())
+    for row, side, (start, end) in zip(kept.tolist(), sizes.max(1).tolist(), spans, strict=True):
+        # This is enough for a thousandth of a pixel or so.
+        digits, name = max(6, len(str(side)) + 3), names[row]
+        lines = dict.fromkeys(
+            _row_pattern(len(numbers), digits, is_posed) % (label, *numbers)
+            for label, numbers in zip(labels[start:end], shapes[start:end], strict=True)
+            if numbers
+        )
+        counts["objects"] += len(lines)
+        encoded.files.append(
+            (f"labels/{folder}/{posixpath.splitext(name)[0]}.txt", b"".join(lines))
+        )
+        encoded.files.append(ImageFile(row, f"images/{folder}/{name}"))
+    counts["repeats"] = len(shapes) - counts["without_size"] - counts["objects"]
     return encoded
-
-
-def _label_file(row: Record, task: str, keypoint_count: int, into: EncodedRows) -> bytes:
-    counts, objects, lines = into.counts, row["objects"], []
-    shape = getattr(_Shapes(row["width"], row["height"], keypoint_count, counts), task)
-    # This is enough for a thousandth of a pixel or so.
-    digits = max(6, len(str(max(row["width"], row["height"]))) + 3)
-    # A box needs nothing else, and a dict for each object would double its cost.
-    cells = repeat({}) if task == "detect" else each_object(objects)
-    for label, box, is_crowd, cell in zip(
-        objects["category"], objects["bbox"], objects["iscrowd"], cells, strict=False
-    ):
-        if is_crowd:
-            counts["crowds"] += 1
-        elif numbers := shape(box, cell):
-            lines.append(_row_pattern(len(numbers), digits, task == "pose") % (label, *numbers))
-            into.classes.add(label)
-        else:
-            counts["without_size"] += 1
-    unique = dict.fromkeys(lines)
-    counts["repeats"] += len(lines) - len(unique)
-    counts["objects"] += len(unique)
-    return b"".join(unique)
 
 
 @cache
@@ -261,11 +261,10 @@ def _keypoint_count(dataset: Dataset) -> int:
     """Find the most keypoints that an object has, since every row must have as many."""
     most = 0
     if "keypoints" in dataset.manifest.features["objects"]["feature"]:
-        for shard in (shard for shards in dataset.splits().values() for shard in shards):
-            for batch in dataset.batches(shard, ["objects.keypoints"]):
-                lists: pa.ListArray = batch.column("objects").field("keypoints").flatten()
-                offsets = lists.offsets.to_numpy()
-                most = max(most, int((offsets[1:] - offsets[:-1]).max(initial=0)) // 3)
+        for shard in dataset.manifest.shards:
+            for batch in dataset.batches(shard, ["objects.keypoints"]) if shard.rows else ():
+                lengths = batch["objects"].field("keypoints").flatten().value_lengths()
+                most = max(most, (pc.max(lengths).as_py() or 0) // 3)
     if not most:
         raise DatasetError("--task pose needs keypoints, and no object has any. Use --task detect.")
     return most
@@ -301,95 +300,109 @@ def _flips(category: Record, count: int) -> list[int] | None:
     return [*map(names.index, mirrored), *range(len(names), count)]
 
 
-class _Shapes:
-    """Fits the objects of one image to YOLO's tasks, and counts all that this loses.
+def _shapes(
+    task: str, objects: ObjectLists, sizes: Indices, keypoint_count: int, counts: Counter[str]
+) -> list[list[float]]:
+    """Fit objects to a task, on pictures of these `sizes`, and count all that this loses.
 
-    Each task's method gives shares of the image's size, or none for an object that is left out.
+    Each gets its numbers as shares of the size, or none if it is left out.
     """
+    if task == "detect":
+        return _boxes(objects.boxes(), sizes, counts)
+    cells = each_object({name: objects.values(name) for name in objects.members})
+    pairs = zip(cells, sizes.tolist(), strict=True)
+    if task == "pose":
+        boxes = zip(_boxes(objects.boxes(), sizes, counts), pairs, strict=True)
+        return [box and box + _pose(*pair, keypoint_count, counts) for box, pair in boxes]
+    return [(_segment if task == "segment" else _obb)(*pair, counts) for pair in pairs]
 
-    def __init__(self, width: int, height: int, keypoint_count: int, counts: Counter[str]) -> None:
-        self._size, self._keypoint_count, self._counts = (width, height), keypoint_count, counts
 
-    def detect(self, box: Box, cell: Record) -> Sequence[float]:
-        (left, top, across, down), (width, height) = box, self._size
-        right, bottom = left + across, top + down
-        beyond = 0.0
-        if left <= 0 or top <= 0 or right > width or bottom > height:
-            beyond = max(-left, -top, right - width, bottom - height)
-            left, top = max(0, left), max(0, top)
-            across, down = min(right, width) - left, min(bottom, height) - top
-        if not (across >= _SLIGHT and down >= _SLIGHT and math.isfinite(right + bottom)):
-            return ()
-        if beyond > _SLIGHT:
-            self._counts["clipped"] += 1
-        return (left + across / 2) / width, (top + down / 2) / height, across / width, down / height
+def _boxes(
+    xywh: npt.NDArray[np.float64], sizes: Indices, counts: Counter[str]
+) -> list[list[float]]:
+    with np.errstate(all="ignore"):
+        starts, ends = xywh[:, :2], xywh[:, :2] + xywh[:, 2:]
+        beyond = np.maximum(-starts, ends - sizes).max(1)
+        is_cut = ((starts <= 0) | (ends > sizes)).any(1, keepdims=True)
+        sides = np.where(is_cut, np.minimum(ends, sizes) - starts.clip(0), xywh[:, 2:])
+        has_size = (sides >= _SLIGHT).all(1) & np.isfinite(ends.sum(1))
+        boxes: list[list[float]] = np.hstack(
+            [(starts.clip(0) + sides / 2) / sizes, sides / sizes]
+        ).tolist()
+    counts["clipped"] += int((beyond[has_size] > _SLIGHT).sum())
+    for place in np.flatnonzero(~has_size):
+        boxes[place] = []
+    return boxes
 
-    def pose(self, box: Box, cell: Record) -> Sequence[float]:
-        if not (numbers := list(self.detect(box, cell))):
-            return ()
-        points, (width, height) = cell.get("keypoints") or [], self._size
-        self._counts["without_keypoints"] += not points
-        for x, y, mark in zip(points[0::3], points[1::3], points[2::3], strict=False):
-            is_inside = -_SLIGHT <= x <= width + _SLIGHT and -_SLIGHT <= y <= height + _SLIGHT
-            if 0 < mark < math.inf and is_inside:
-                numbers += min(max(0, x / width), 1), min(max(0, y / height), 1), mark
-            else:
-                self._counts["keypoints_outside"] += mark > 0
-                numbers += 0, 0, 0
-        return numbers + [0] * (4 + 3 * self._keypoint_count - len(numbers))
 
-    def segment(self, box: Box, cell: Record) -> Sequence[float]:
-        parts, has_holes = self._parts(cell)
-        is_box = not parts
-        parts = parts or self._box(box, cell)
-        beyond = max((_overshoot(part, *self._size) for part in parts), default=0)
-        parts = [_clipped(part, *self._size) for part in parts] if beyond else parts
-        if not (parts := [part for part in parts if _has_size(part)]):
-            return ()
-        self._count(clipped=beyond > _SLIGHT, boxes_as_outlines=is_box, holes=has_holes)
-        self._count(joined=len(parts) > 1, traced="rle" in cell and not is_box)
-        return _shares(_joined(parts), *self._size)
+def _pose(cell: Record, size: Size, keypoint_count: int, counts: Counter[str]) -> list[float]:
+    points, (width, height), numbers = cell.get("keypoints") or [], size, list[float]()
+    counts["without_keypoints"] += not points
+    for x, y, mark in zip(points[0::3], points[1::3], points[2::3], strict=False):
+        is_inside = -_SLIGHT <= x <= width + _SLIGHT and -_SLIGHT <= y <= height + _SLIGHT
+        if 0 < mark < math.inf and is_inside:
+            numbers += min(max(0, x / width), 1), min(max(0, y / height), 1), mark
+        else:
+            counts["keypoints_outside"] += mark > 0
+            numbers += 0, 0, 0
+    return numbers + [0] * (3 * keypoint_count - len(numbers))
 
-    def obb(self, box: Box, cell: Record) -> Sequence[float]:
-        parts, _ = self._parts(cell)
-        is_box = not parts
-        corners = [point for part in parts or self._box(box, cell) for point in part]
-        if not _has_size(corners):
-            return ()
-        is_fitted = len(corners) != 4 or len(parts) > 1
-        corners = _smallest_rectangle(corners) if is_fitted else corners
-        beyond = _overshoot(corners, *self._size)
-        if beyond and not _has_size(_clipped(corners, *self._size)):
-            return ()
-        is_upright = is_box and not rotation_in(cell.get("attributes"))
-        self._count(clipped=beyond > _SLIGHT, boxes_as_outlines=is_upright, fitted=is_fitted)
-        # The corners are moved inside and not cut, so that they stay four.
-        return _shares(_clamped(corners, *self._size), *self._size)
 
-    def _count(self, **happened: bool) -> None:
-        for name, has_happened in happened.items():
-            self._counts[name] += has_happened
+def _segment(cell: Record, size: Size, counts: Counter[str]) -> list[float]:
+    parts, has_holes = _parts(cell, size)
+    is_box = not parts
+    parts = parts or _box_outline(cell, size)
+    beyond = max((_overshoot(part, *size) for part in parts), default=0)
+    parts = [_clipped(part, *size) for part in parts] if beyond else parts
+    if not (parts := [part for part in parts if _has_size(part)]):
+        return []
+    _count(counts, clipped=beyond > _SLIGHT, boxes_as_outlines=is_box, holes=has_holes)
+    _count(counts, joined=len(parts) > 1, traced="rle" in cell and not is_box)
+    return _shares(_joined(parts), *size)
 
-    def _parts(self, cell: Record) -> tuple[list[Outline], bool]:
-        """Give the outlines of an object's mask or polygons, and whether any had a hole."""
-        if mask := RunMask.of(cell, *self._size):
-            return _traced(mask.pixels(*self._size))
-        polygons = usable_polygons(cell.get("segmentation") or (), *self._size)
-        return list(map(_to_outline, polygons)), False
 
-    def _box(self, box: Box, cell: Record) -> list[Outline]:
-        """Give a box's corners as its only outline, or none if it has no size."""
-        if not (min(box[2:]) > 0 and math.isfinite(sum(box))):
-            return []
-        corners = _box_corners(*box)
-        # CVAT's turned box is a column's upright one, and its own sides are in `extra`.
-        if angle := rotation_in(cell.get("attributes")):
-            patches = parse_patches(cell.get("extra")).values()
-            own = next((to_floats(p.get("set", {}).get("bbox")) for p in patches), None) or []
-            if len(own) == 4 and 0 < min(own[2:]) <= max(own[2:]) < math.inf:
-                corners = _turned_box(box, own[2], own[3], angle)
-        flat = [number for point in corners for number in (point.real, point.imag)]
-        return list(map(_to_outline, usable_polygons([flat], *self._size)))
+def _obb(cell: Record, size: Size, counts: Counter[str]) -> list[float]:
+    parts, _ = _parts(cell, size)
+    corners = [point for part in parts or _box_outline(cell, size) for point in part]
+    if not _has_size(corners):
+        return []
+    is_fitted = len(corners) != 4 or len(parts) > 1
+    corners = _smallest_rectangle(corners) if is_fitted else corners
+    beyond = _overshoot(corners, *size)
+    if beyond and not _has_size(_clipped(corners, *size)):
+        return []
+    is_upright = not (parts or rotation_in(cell.get("attributes")))
+    _count(counts, clipped=beyond > _SLIGHT, boxes_as_outlines=is_upright, fitted=is_fitted)
+    # The corners are moved inside and not cut, so that they stay four.
+    return _shares(_clamped(corners, *size), *size)
+
+
+def _count(counts: Counter[str], **happened: bool) -> None:
+    for name, has_happened in happened.items():
+        counts[name] += has_happened
+
+
+def _parts(cell: Record, size: Size) -> tuple[list[Outline], bool]:
+    """Give the outlines of an object's mask or polygons, and whether any had a hole."""
+    if mask := RunMask.of(cell, *size):
+        return _traced(mask.pixels(*size))
+    return list(map(_to_outline, usable_polygons(cell.get("segmentation") or (), *size))), False
+
+
+def _box_outline(cell: Record, size: Size) -> list[Outline]:
+    """Give a box's corners as its only outline, or none if it has no size."""
+    box = cell["bbox"]
+    if not (min(box[2:]) > 0 and math.isfinite(sum(box))):
+        return []
+    corners = _box_corners(*box)
+    # CVAT's turned box is a column's upright one, and its own sides are in `extra`.
+    if angle := rotation_in(cell.get("attributes")):
+        patches = parse_patches(cell.get("extra")).values()
+        own = next((to_floats(p.get("set", {}).get("bbox")) for p in patches), None) or []
+        if len(own) == 4 and 0 < min(own[2:]) <= max(own[2:]) < math.inf:
+            corners = _turned_box(box, own[2], own[3], angle)
+    flat = [number for point in corners for number in (point.real, point.imag)]
+    return list(map(_to_outline, usable_polygons([flat], *size)))
 
 
 def _shares(outline: Outline, width: int, height: int) -> list[float]:

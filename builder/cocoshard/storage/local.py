@@ -23,6 +23,7 @@ INODE = "#inode"
 # This much stays in the processor's cache while it is hashed and written.
 _CACHED_BYTES = 1 << 18
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_NEW_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
 
@@ -169,17 +170,20 @@ class LocalStore(Store):
             _rename(partial, self.locate(path))
 
     def write_new(self, path: str, data: bytes) -> None:
-        # Half the cost of writing under another name, which counts for an export's many images.
+        # No other name and a bare descriptor, because this runs for each of an export's many files.
         location = self.locate(path)
         with explained("write", location):
             try:
-                file = open(location, "xb")  # noqa: SIM115
+                descriptor = os.open(location, _NEW_FLAGS, 0o666)
             except FileNotFoundError:
                 self._make_parent(path)
-                file = open(location, "xb")  # noqa: SIM115
+                descriptor = os.open(location, _NEW_FLAGS, 0o666)
             try:
-                with file:
-                    file.write(data)
+                try:
+                    while data:  # A write may take only a part.
+                        data = data[os.write(descriptor, data) :]
+                finally:
+                    os.close(descriptor)
             except BaseException:
                 os.remove(location)
                 raise
