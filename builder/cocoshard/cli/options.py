@@ -108,39 +108,28 @@ common_options = _together(
         callback=_storage_options,
         help="For fsspec, such as endpoint_url=http://localhost:9000. Repeatable.",
     ),
-    click.option(
-        "--json",
-        "as_json",
-        is_flag=True,
-        expose_value=False,  # The Python functions do not take it.
-        callback=lambda context, _option, given: context.meta.update(as_json=given),
-        help="Print the result as one JSON object.",
-    ),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
     click.option("--quiet", is_flag=True, help="Show no progress and no warnings."),
 )
 
 
 def _flag(name: str, kind: Any, option: Option) -> Callable[[Any], Any]:
     """The flag of a keyword that `base.options` declares, by its type."""
-    settings: dict[str, Any] = option._asdict()
+    flag = f"--{name.replace('_', '-')}"
+    settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
+    if kind in (SplitPaths, Renames, Where, StorageOptions):
+        settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
     if kind == StorageOptions:
-        settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
-        settings["callback"] = lambda *given: _storage_options(*given) or None
-        return click.option(f"--{name[:-1].replace('_', '-')}", name, **settings)
-    if kind is bool:
+        flag, settings["callback"] = flag.removesuffix("s"), _storage_options
+    elif kind is bool:
         settings["is_flag"] = True
-    elif kind in (SplitPaths, Renames, Where):
-        settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
     elif name == "classes":
-        settings["multiple"] = True
-        settings["callback"] = lambda _context, _option, own: ",".join(own) if own else None
+        settings |= {"multiple": True, "callback": lambda _context, _option, own: ",".join(own)}
     elif choices := choices_of(kind):
         settings["type"] = click.Choice(choices)
-    elif kind == float | None:
-        settings["type"] = float
-    elif int in (kind, *get_args(kind)):
-        settings |= {"type": int, "default": None}  # So that one can tell whether it was given.
-    return click.option(f"--{name.replace('_', '-')}", **settings)
+    elif numbers := {int, float} & {kind, *get_args(kind)}:
+        settings["type"] = numbers.pop()
+    return click.option(flag, name, **settings)
 
 
 def _flags(keywords: type) -> Callable[[F], F]:
@@ -180,7 +169,6 @@ writing_options = _together(
     split_options,
     curation_options,
     source_options,
-    common_options,
 )
 selecting_options = _together(
     click.option("--source", metavar="NAME", help="The images of this source."),
@@ -189,15 +177,4 @@ selecting_options = _together(
     dry_run_option,
     workers_option,
     keep_option,
-    common_options,
 )
-
-
-def typed_only(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that were typed, so that a default takes the place of none that is remembered."""
-    source_of = click.get_current_context().get_parameter_source
-    return {
-        name: value
-        for name, value in options.items()
-        if source_of(name) != click.core.ParameterSource.DEFAULT
-    }

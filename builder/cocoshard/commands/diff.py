@@ -64,9 +64,9 @@ def diff(
 def abridged_diff(
     most: int | None,
     old: PathLike,
-    new: PathLike | None,
-    storage_options: StorageOptions,
-    quiet: bool,
+    new: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    quiet: bool = False,
 ) -> DiffResult:
     """`diff`, which describes only the first so many images with each kind of change."""
     with silenced(quiet):
