@@ -49,13 +49,12 @@ class Legend:
         """Make a legend from each source file's `categories`, which `tables` has by path."""
         skeletons: dict[str, Bones] = {}
         stuff = set()
-        for file_tables in tables.values():
-            for category_id, category in declared_categories(file_tables):
-                name = name_of(category_id, category)
-                if bones := _bones(category):
-                    skeletons.setdefault(name, bones)
-                if category.get("isthing") == 0:
-                    stuff.add(name)
+        for category_id, category in chain(*map(declared_categories, tables.values())):
+            name = name_of(category_id, category)
+            if bones := _bones(category):
+                skeletons.setdefault(name, bones)
+            if category.get("isthing") == 0:
+                stuff.add(name)
         return cls(names, skeletons, frozenset(stuff))
 
 
@@ -99,11 +98,8 @@ class Mark:
     """One object or panoptic segment, in the pixels of its scene."""
 
     def __init__(self, cell: Record, scene: "Scene", legend: Legend) -> None:
-        self.label, self.id, self.is_crowd = (
-            cell["category"],
-            id_text(cell["id"]),
-            bool(cell["iscrowd"]),
-        )
+        self.label, self.id = cell["category"], id_text(cell["id"])
+        self.is_crowd = bool(cell["iscrowd"])
         # The box's width and height in the pixels of its row, and its sides in those of the scene.
         self.extent, self.box = cell["bbox"][2:], scene.box(cell["bbox"])
         # Where the class's name is written.
@@ -235,9 +231,7 @@ def decode(
             ImageOps.exif_transpose(image, in_place=True)
         if is_mask:
             small = image.resize(size, Image.Resampling.NEAREST)
-            return (
-                small if small.mode == "L" or small.mode.startswith("I") else small.convert("RGB")
-            )
+            return small if small.mode[0] == "I" or small.mode == "L" else small.convert("RGB")
         small = in_colour(image).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
     except UnidentifiedImageError:  # Its own text is only an address in memory.
         return "Pillow cannot identify it"

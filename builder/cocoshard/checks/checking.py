@@ -72,7 +72,6 @@ def _leak_of_files(copy: Record, verb: str, first: Record) -> str:
 
 
 def _leak_of_rows(copy: Record, verb: str, first: Record) -> str:
-
     def named(row: Record) -> str:
         values = (f"{name}={row[name]}" for name in ("image_id", SOURCE_NAME) if row[name])
         return f"{shown(row['file_name'])} of {row['split']} ({', '.join(values)})"

@@ -141,10 +141,8 @@ class Comparison:
                 {p: without(t, [KEPT]) for p, t in o.items()} for o in (tables, stored)
             )
         yield from _value_differences(tables, stored, "")
-        ours, theirs = (
-            self._dataset.manifest.origin.table_columns,
-            self._source.origin.table_columns,
-        )
+        ours = self._dataset.manifest.origin.table_columns
+        theirs = self._source.origin.table_columns
         if ours and not theirs:
             yield (
                 "the dataset has a table's columns, and the source no table; "
@@ -178,10 +176,8 @@ class Comparison:
         """The source's problems, but for those that name a picture which a rule keeps out."""
         dataset, source = self._dataset, self._source
         rules = Rules.of(dataset.whole if isinstance(dataset, SourceView) else dataset)
-        rows, removed = (
-            np.flatnonzero(np.isin(source.images.sizes, list(rules.sizes))),
-            {*rules.removed()},
-        )
+        rows = np.flatnonzero(np.isin(source.images.sizes, list(rules.sizes)))
+        removed = set(rules.removed())
         gone = compress(rows.tolist(), map(removed.__contains__, source.rows.image_hashes(rows)))
         return set(without_names(source, indices(gone)).problems)
 

@@ -37,7 +37,7 @@ from cocoshard.dataset.opening import Dataset
 from cocoshard.exporting.sharing import hashed, is_heavy
 from cocoshard.exporting.source import label_file_of
 from cocoshard.rows.arrays import indices
-from cocoshard.rows.columns import derived_id, image_name
+from cocoshard.rows.columns import NAME_KEYS, derived_id, image_name
 from cocoshard.rows.restore import Restored
 from cocoshard.sources.coco.json_text import JsonText, open_json
 from cocoshard.sources.files.image_names import IMAGE_ENDINGS
@@ -299,15 +299,11 @@ class _CocoCount(SourceCount):
                     yield f"{path}: image {image_id} was left out as missing, and {file} is there"
 
 
-class _Image(msgspec.Struct, gc=False):
-    id: Any = None
-    file_name: Any = None
-    coco_url: Any = None
-    filename: Any = None
-    path: Any = None
+_Image: Any = msgspec.defstruct("_Image", [(k, Any, None) for k in ("id", *NAME_KEYS)], gc=False)
 
 
 def _image_id(record: Record) -> str:
+    """Give the id by which a problem would excuse an image. No count depends on how it is made."""
     return id_text(derived_id(image_name(record)) if record.get("id") is None else record["id"])
 
 
@@ -331,7 +327,7 @@ def count_records(text: JsonText) -> _CocoFile:
     )
 
 
-def _parse(content: Any) -> tuple[list[_Image], list[Any]]:
+def _parse(content: Any) -> tuple[list[Any], list[Any]]:
     """Give a COCO file's images, and the `image_id` of each of its annotations."""
     parsed = itertools.count()
 

@@ -154,16 +154,10 @@ def _fill_in_options(listing: Listing, dataset: Dataset) -> None:
         listing.images = list(built.images)
     if listing.metadata is None and built.metadata in tree.files:
         listing.metadata = built.metadata
+    own, defaults = vars(given), vars(SourceOptions())
+    names = own.keys() - {"annotations", "images", "metadata", "curation"}
     listing.options = replace(
-        given,
-        metadata_key=given.metadata_key or built.metadata_key,
-        only_listed=given.only_listed or built.only_listed,
-        metadata_encoding=given.metadata_encoding or built.metadata_encoding,
-        source_format=given.source_format or built.source_format,
-        exif=built.exif if given.exif == "auto" else given.exif,
-        bbox_format=given.bbox_format or built.bbox_format,
-        boxes_in=given.boxes_in or built.boxes_in,
-        crowds=given.crowds or built.crowds,
+        given, **{n: getattr(built, n) for n in names if own[n] == defaults[n]}
     )
     # An earlier release kept some columns of numbers as text, which is as true to the source.
     listing.text_columns = frozenset(

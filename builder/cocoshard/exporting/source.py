@@ -57,21 +57,20 @@ def source_writers(
                 "another source's, so its folder is laid out as by --layout coco."
             )
             yield CocoWriter(own, workspace, own.splits(), "coco", folder)
-        elif form == "coco":
-            yield _CocoFilesWriter(own, workspace, folder, destination, is_whole)
+            continue
+        writer: type[_SourceWriter] = _LabelFilesWriter
+        if form == "coco":
+            writer = _CocoFilesWriter
         elif is_edited:
+            writer = _EditedLabelsWriter
             note(
                 f"The source's {form} files do not show the curation, so its records were written "
                 "as COCO. --layout yolo writes them as YOLO."
             )
-            yield _EditedLabelsWriter(own, workspace, folder, destination, is_whole)
-        else:
-            if not has_all_rows and (shared := kept_files(own.tables(), "shared")):
-                names = listed((file["path"] for file in shared), 3)
-                note(
-                    f"As the source had them, {names} may name images that this export leaves out."
-                )
-            yield _LabelFilesWriter(own, workspace, folder, destination, is_whole)
+        elif not has_all_rows and (shared := kept_files(own.tables(), "shared")):
+            names = listed((file["path"] for file in shared), 3)
+            note(f"As the source had them, {names} may name images that this export leaves out.")
+        yield writer(own, workspace, folder, destination, is_whole)
     if covered := {n: count for n, count in covered_rows(dataset).items() if f"{n}/" in views}:
         counts = listed(f"{count:,} of {name}" for name, count in covered.items())
         note(f"Images that a later source has too are only in that one's folder: {counts}.")
