@@ -553,6 +553,7 @@ def test_a_leak_of_another_size_is_shown_though_a_build_would_stop(tmp_path, pag
     assert (len(leak["pictures"]), question["pictures"], found) == (2, [[1]], {})
     assert "--boxes-in record" in question["message"]
     assert data["pictures"][1]["marks"][0]["box"] == [1, 2, 11, 14.5]
+    assert [own["problems"][0][0] for own in data["pictures"]] == ["image-in-two-splits"] * 2
     with pytest.raises(CocoshardError, match="--strict"):
         cocoshard.preview(source, page, strict=True)
     with pytest.raises(CocoshardError, match="--boxes-in record"):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from cocoshard.base.options import worker_count
-from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, ImageKey, Problem
+from cocoshard.base.problems import LEAVES_IMAGE_OUT, Code, ImageKey, Problem, is_leak
 from cocoshard.base.progress import progress
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, id_text
@@ -222,7 +222,8 @@ def _picture(contents: Contents, limits: Limits, shown: Shown) -> Picture:
     split, row = shown.split, _with_own_ids(shown.row)
     scene, key = Scene(row, contents.legend, limits), contents.key_of(split, row)
     has_ids = contents.has_own_ids(key)
-    known = contents.doubtful.get(key, [])
+    # A card names one problem, and a leak is often the cause of its picture's others.
+    known = sorted(contents.doubtful.get(key, []), key=is_leak, reverse=True)
     is_known = any(problem.code == Code.UNDECODABLE_IMAGE for problem in known)
     found = [undecodable(key, path, why) for path, why in scene.damage.items() if not is_known]
     problems = {p: _marks_of(p, scene.marks, key, contents) for p in (*found, *known)}
