@@ -118,6 +118,17 @@ def test_records_follow_a_file_that_the_disk_renames(tmp_path, monkeypatch, sent
     assert [(dest / "images" / name).read_bytes() for name in found] == list(map(picture, range(5)))
 
 
+def test_twins_keep_their_names_when_exported_again(tmp_path, out, monkeypatch):
+    names = ["x/a.jpg", "x/A.jpg", "X/b.jpg", "x/b.jpg"]
+    source = write_source(tmp_path / "s", coco([image(n, name) for n, name in enumerate(names)]))
+    cocoshard.build(source, tmp_path / "built")
+    monkeypatch.setattr(destination, "limits_of", lambda _: Limits(ignores_case=True))
+    given = ["x/a.jpg", "x/A~2.jpg", "x/b.jpg", "x/b~2.jpg"]
+    for _ in range(2):
+        cocoshard.export(tmp_path / "built", out)
+        assert snapshot(out / "images") == {name: picture(n) for n, name in enumerate(given)}
+
+
 @pytest.mark.parametrize("options", [{}, {"min_box": 2}])
 def test_verify_does_not_depend_on_its_tasks(sample, out, request, options):
     cocoshard.build(sample, out, **options)
