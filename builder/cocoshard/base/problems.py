@@ -46,7 +46,7 @@ class Code(str, Enum):
     IMAGE_IN_TWO_SPLITS = "image-in-two-splits"
     UNREADABLE_PATH = "unreadable-path"
     CONFLICTING_ANNOTATION = "conflicting-annotation"
-    DOUBTFUL_BOX_FORMAT = "doubtful-box-format"  # Only releases 1.0 and 1.1 wrote it.
+    DOUBTFUL_BOX_FORMAT = "doubtful-box-format"
     DOUBTFUL_KEYPOINTS = "doubtful-keypoints"
     UNREADABLE_ANNOTATION = "unreadable-annotation"
     UNLABELLED_IMAGE = "unlabelled-image"
