@@ -41,7 +41,7 @@ def painted(box, width, height):
 def test_all_that_has_coordinates_is_scaled_and_an_export_has_the_sources(tmp_path):
     data = labelled(FAR, FAR, keypoints=[50, 100, 2], num_keypoints=1, points=[40, 80, 60, 104])
     data["annotations"][0]["segmentation"] = [[40, 80, 60, 80, 60, 104]]
-    data["annotations"][1]["segmentation"] = painted(FAR, 80, 120)
+    data["annotations"][1] |= {"segmentation": painted(FAR, 80, 120), "visible": FAR}
     built = round_trip(tmp_path, data, strict=True)
     first, second = built.column("objects")
     assert (first["bbox"], first["area"], first["keypoints"]) == ([FAR_SCALED], [60], [[25, 25, 2]])
@@ -50,6 +50,7 @@ def test_all_that_has_coordinates_is_scaled_and_an_export_has_the_sources(tmp_pa
         [[20, 20, 30, 26]],
     )
     assert second["rle"] == [painted(FAR_SCALED, 40, 30)["counts"]]
+    assert second["visible"] == [FAR_SCALED]
     assert "resized after labelling" in built.result.notes[0]
 
 

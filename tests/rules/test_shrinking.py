@@ -247,6 +247,49 @@ def test_other_members_with_coordinates_are_scaled(tmp_path):
     assert any("leaves objects.embedding as" in note for note in built.result.notes)
 
 
+def with_members(tmp_path, members, **options):
+    record = annotation(1, 1, bbox=[400, 200, 400, 200], **members)
+    data = coco([image(1, width=1200, height=800)], [record])
+    return build_coco(tmp_path, data, {"images/1.jpg": encoded(patch())}, **options)
+
+
+def test_coordinates_under_any_name_are_told_by_where_they_lie(tmp_path):
+    members = {
+        "rbox": ([600, 300, 400, 200, 30], [150, 75, 100, 50, 30]),
+        "turned": ([600.0, 300.0, 200.0, 400.0, 1.5], [150, 75, 50, 100, 1.5]),
+        "visible": ([440, 200, 320, 160], [110, 50, 80, 40]),
+        "hull": ([[400, 200], [800, 240], [600, 400]], [[100, 50], [200, 60], [150, 100]]),
+        "skeleton": ([400, 200, 2, 0, 0, 0, 800, 400, 1], [100, 50, 2, 0, 0, 0, 200, 100, 1]),
+        "center": ([600, 300], [150, 75]),
+        "head": ({"x": 440, "y": 200, "w": 40, "h": 80}, {"x": 110, "y": 50, "w": 10, "h": 20}),
+        "attributes": ({"corners": [400, 200, 800, 400]}, {"corners": [100, 50, 200, 100]}),
+        "mixed": ([[400, 200, 400, 200], "left"], [[100, 50, 100, 50], "left"]),
+        "seen": (
+            {"size": [800, 1200], "counts": [320_000, 320_000, 320_000]},
+            {"size": [200, 300], "counts": [20_000, 20_000, 20_000]},
+        ),
+        "attribute_ids": ([400, 200, 800, 400],) * 2,
+        "keypoints_3d": ([400, 200, 2],) * 2,
+        "clip": ([-3.5, 2.5] * 16,) * 2,
+        "odds": ([0.25, 0.5, 0.25],) * 2,
+        "seen_at": ([1_700_000_000, 1_700_000_060],) * 2,
+    }
+    built = with_members(tmp_path, {k: pair[0] for k, pair in members.items()}, max_side=300)
+    exported = json.loads((built.export() / "coco.json").read_text())["annotations"][0]
+    for name, (_, small) in members.items():
+        assert exported[name] == small, name
+        assert name == "mixed" or built.objects[name] == [small], name
+
+
+@pytest.mark.parametrize("value", [[7, 8], [600, 300, 50], [20, 20, 40, 40], {"x": 9, "y": 9}])
+def test_numbers_that_may_be_coordinates_stop_a_shrinking(tmp_path, value):
+    with pytest.raises(cocoshard.CocoshardError, match=r"'1.jpg'.* object 1 .*'other'.*_values"):
+        with_members(tmp_path, {"other": value}, max_side=300)
+    assert not list(tmp_path.rglob("*.parquet"))
+    built = with_members(tmp_path, {"other_values": value}, max_side=300)
+    assert built.objects["other_values"] == [value]
+
+
 def test_a_yolo_source_is_measured_in_its_own_pixels(tmp_path, out):
     lines = "0 0.5 0.5 0.25 0.5\n1 0.5 0.5 0.01 0.5\n"
     files = {

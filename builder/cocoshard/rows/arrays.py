@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cocoshard.base.errors import CocoshardError
 from cocoshard.base.packed import HUGE_BYTES, Indices, Mask, Spool
@@ -22,6 +23,13 @@ IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 FEATURE_KEY = b"cocoshard:feature"
 # The columns that are structs of equally long lists, with an item for each object.
 OBJECT_LISTS = ("objects", "segments")
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 
 
 def indices(values: Iterable[int]) -> Indices:
@@ -32,6 +40,19 @@ def lists_of(items: pa.Array, lengths: Indices, is_null: pa.Array | None = None)
     """Return the items as lists of these lengths."""
     offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
     return pa.ListArray.from_arrays(offsets, items, mask=is_null)
+
+
+def list_lengths(lists: pa.Array, of_null: int = 0) -> Any:
+    return pc.list_value_length(lists).fill_null(of_null).to_numpy()
+
+
+def with_items(lists: pa.Array, items: pa.Array) -> pa.ListArray:
+    """Return the lists with these in place of their flattened items."""
+    return lists_of(items, list_lengths(lists), lists.is_null())
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
 
 
 class ImageColumn:
@@ -186,14 +207,13 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    plain = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-    # A map is a subclass of a list.
-    return type(kind) in (*plain, pa.ListViewType, pa.LargeListViewType)
+    return type(kind) in _LISTS  # A map is a subclass of a list.
 
 
-def is_plain_list(kind: pa.DataType) -> bool:
-    """Whether a type is one of the two kinds of list that cocoshard's own rows have."""
-    return bool(pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind))
+def leaf_types(kind: pa.DataType) -> list[pa.DataType]:
+    if pa.types.is_struct(kind):
+        return [leaf for member in kind for leaf in leaf_types(member.type)]
+    return leaf_types(kind.value_type) if is_list(kind) else [kind]
 
 
 def is_file(kind: pa.DataType) -> bool:
@@ -235,7 +255,7 @@ def _wider(a: pa.DataType, b: pa.DataType) -> pa.DataType:
         fields = [*a, *b]
         names = dict.fromkeys(field.name for field in fields)
         return pa.struct({n: widest(f.type for f in fields if f.name == n) for n in names})
-    if is_plain_list(a) and is_plain_list(b):
+    if is_list(a) and is_list(b):
         return pa.list_(_wider(a.value_type, b.value_type))
     if is_number(a) and is_number(b):
         return pa.int64() if pa.types.is_integer(a) and pa.types.is_integer(b) else pa.float64()
@@ -296,7 +316,7 @@ def as_type(value: Any, kind: pa.DataType) -> Any:
         value = loads(value)
     if pa.types.is_struct(kind):
         return {field.name: as_type(value.get(field.name), field.type) for field in kind}
-    if is_plain_list(kind):
+    if is_list(kind):
         return [as_type(item, kind.value_type) for item in value]
     if pa.types.is_floating(kind):
         if type(value) is int and abs(value) > EXACT_FLOAT:

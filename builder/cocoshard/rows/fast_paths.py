@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from cocoshard.base.packed import Indices, Mask
 from cocoshard.base.values import EXACT_FLOAT, INT64, Record, dump_bytes
-from cocoshard.rows.arrays import ObjectLists, indices, is_plain_list, lists_of, to_values
+from cocoshard.rows.arrays import ObjectLists, indices, is_list, lists_of, to_values
 from cocoshard.rows.columns import Masks, SourceFile
 from cocoshard.rows.records import RecordReader, misfits, note_misfit
 from cocoshard.rows.shapes import MASK_FIELDS
@@ -247,7 +247,7 @@ def _texts(values: pa.Array, is_short: bool) -> pa.Array:
         if is_short:
             numbers = [int(number) if number.is_integer() else number for number in numbers]
         return _each_encoded(numbers).take(coded.indices)
-    if is_plain_list(kind):
+    if is_list(kind):
         items = _texts(values.flatten(), is_short)
         lists = lists_of(
             items, pc.list_value_length(values).fill_null(0).to_numpy(), values.is_null()

@@ -9,9 +9,10 @@ from cocoshard.base.problems import Code, Problem, Report, ask
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record, loads
 from cocoshard.rows.columns import SourceFile
+from cocoshard.rows.coordinates import ObjectScaler, Scale
 from cocoshard.rows.image_header import has_same_shape
 from cocoshard.rows.records import NOTES, PendingRow, note_misfit, to_floats, to_int
-from cocoshard.rows.scaling import Scale, point_length
+from cocoshard.rows.scaling import POINT_LENGTHS
 from cocoshard.rows.shapes import box_and_area, box_of_keypoints, to_mask
 
 Size: TypeAlias = tuple[int, int]
@@ -95,8 +96,12 @@ def scale_to_picture(
     if frame != "record":
         return None
     for record in objects:
-        for key in [key for key in record if key and (key == "area" or point_length(key))]:
-            note_misfit(record, key, written(record, key))
+        box = next(iter(boxes_of([record])), [0.0] * 4)
+        scaled = ObjectScaler(scale, box, record.get("id"), row.name).scaled
+        for key in list(filter(None, record)):
+            value = written(record, key)
+            if key == "area" or key in POINT_LENGTHS or scaled(key, value) != value:
+                note_misfit(record, key, value)
         record.setdefault(NOTES, {})["on"] = list(scale.old)
     return scale
 

@@ -19,6 +19,7 @@ from cocoshard.base.values import Record, same
 from cocoshard.rows import rle
 from cocoshard.rows.arrays import ObjectLists, indices
 from cocoshard.rows.columns import THIN_SHAPES, Kind, ObjectSchema, SourceFile, derived_id
+from cocoshard.rows.coordinates import Scale
 from cocoshard.rows.fast_paths import PolygonColumn
 from cocoshard.rows.frames import scale_to_picture, written
 from cocoshard.rows.labels import placeholder
@@ -37,7 +38,7 @@ from cocoshard.rows.records import (
     note_places,
     replace_value,
 )
-from cocoshard.rows.scaling import Scale, scaled
+from cocoshard.rows.scaling import scaled
 from cocoshard.rows.shapes import (
     BOX_FIELD,
     KEYPOINTS_FIELD,
@@ -165,7 +166,9 @@ def objects_column(
     if (owners[1:] < owners[:-1]).any():
         members = {name: items.take(order) for name, items in members.items()}
     column = ObjectLists(members, owners[order], len(rows)).column()
-    return scaled(column, scales, keeps_source=True).column() if scales else column
+    if scales:
+        return scaled(column, scales, [row.name for row in rows], keeps_source=True).column()
+    return column
 
 
 def _unmark_crowds(annotations: Annotations) -> None:

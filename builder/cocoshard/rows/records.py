@@ -31,7 +31,7 @@ from cocoshard.base.values import (
     same,
     without,
 )
-from cocoshard.rows.arrays import is_plain_list
+from cocoshard.rows.arrays import is_list
 from cocoshard.rows.columns import LABEL_FILE, SourceFile
 from cocoshard.rows.image_header import Edits
 
@@ -89,7 +89,7 @@ def id_field(kind: pa.DataType) -> Field:
 
 def extra_field(kind: pa.DataType) -> Field:
     """Return the field of a key whose type was inferred, so that only nulls and gaps differ."""
-    if is_plain_list(kind):
+    if is_list(kind):
         item = extra_field(kind.value_type)
         return Field(
             list[item.plain | None],  # type: ignore[name-defined]

@@ -6,9 +6,9 @@ come back.
 
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,17 @@ import pyarrow.compute as pc
 from cocoshard.base.packed import Indices
 from cocoshard.base.values import Record, without
 from cocoshard.rows import rle
-from cocoshard.rows.arrays import ObjectLists, is_list, is_number, lists_of, with_columns
+from cocoshard.rows.arrays import (
+    ObjectLists,
+    is_list,
+    is_number,
+    leaf_types,
+    list_lengths,
+    with_columns,
+    with_items,
+)
 from cocoshard.rows.columns import OBJECT_COLUMNS
+from cocoshard.rows.coordinates import ObjectScaler, Scale, names_other_numbers
 from cocoshard.rows.image_header import open_any_size
 from cocoshard.rows.records import (
     RowExtra,
@@ -31,21 +40,8 @@ from cocoshard.rows.records import (
 from cocoshard.rows.rle import RunMask
 from cocoshard.rows.shapes import MOST_SHARE
 
-# The members of an object that hold coordinates, by the ends of their names, with how many numbers
-# a point has. COCO-WholeBody has `face_kpts` and `face_box`, and CrowdHuman `vbox`.
-_POINT_LENGTHS = {
-    3: re.compile("(keypoints|kpts)$"),
-    2: re.compile("(box|points|polygon|segmentation)$"),
-}
-
-
-class Scale(NamedTuple):
-    old: tuple[int, int]
-    new: tuple[int, int]
-
-    @property
-    def factors(self) -> tuple[float, float]:
-        return self.new[0] / self.old[0], self.new[1] / self.old[1]
+# COCO's own members that hold coordinates, with how many numbers a point has.
+POINT_LENGTHS = {"bbox": 2, "segmentation": 2, "keypoints": 3}
 
 
 def rescaled(batch: pa.RecordBatch, sizes: Mapping[int, tuple[int, int]]) -> pa.RecordBatch:
@@ -63,7 +59,7 @@ def rescaled(batch: pa.RecordBatch, sizes: Mapping[int, tuple[int, int]]) -> pa.
     columns = {
         "width": [width for width, _ in own],
         "height": [height for _, height in own],
-        "objects": scaled(batch["objects"], scales).column(),
+        "objects": scaled(batch["objects"], scales, batch["file_name"].to_pylist()).column(),
         "extra": extras,
     }
     if "segments" in batch.schema.names:
@@ -71,106 +67,97 @@ def rescaled(batch: pa.RecordBatch, sizes: Mapping[int, tuple[int, int]]) -> pa.
     return with_columns(batch, columns)
 
 
-def point_length(name: str) -> int:
-    """How many numbers each point has in a member of `objects`, or 0 if it has no coordinates."""
-    return next((length for length, names in _POINT_LENGTHS.items() if names.search(name)), 0)
+def may_have_points(name: str, kind: pa.DataType) -> bool:
+    """Whether one of the objects' other members, with items of this type, may hold coordinates."""
+    if name in OBJECT_COLUMNS or not any(map(is_number, leaf_types(kind))):
+        return False
+    return "struct<" in str(kind) or (is_list(kind) and not names_other_numbers(name))
 
 
 def unscaled_members(schema: pa.Schema) -> list[str]:
-    """Name the lists whose names do not tell whether they are coordinates."""
+    """Name the lists of numbers that are taken for no coordinates by their names alone."""
     items = {member.name: member.type.value_type for member in schema.field("objects").type}
     return [
         f"objects.{name}"
         for name, kind in items.items()
-        if not point_length(name) and pa.types.is_list(kind) and kind.value_type != pa.string()
+        if is_list(kind) and is_number(kind.value_type) and names_other_numbers(name)
     ]
 
 
 def scaled(
-    column: pa.StructArray, scales: Mapping[int, Scale], keeps_source: bool = False
+    column: pa.StructArray,
+    scales: Mapping[int, Scale],
+    names: Sequence[str],
+    keeps_source: bool = False,
 ) -> ObjectLists:
     """Return `objects` or `segments`, with those of the rows in `scales` scaled.
 
-    With `keeps_source`, the source's own values in `extra` stay as they are.
+    `names` are the rows' images. With `keeps_source`, the source's own values in `extra` stay.
     """
-    lists, by_row = ObjectLists.of(column), np.ones((len(column), 2))
+    lists, by_row = ObjectLists.of(column), np.ones((len(column), 3))
     for row, scale in scales.items():
-        by_row[row] = scale.factors
-    factors = by_row[lists.rows]
-    lists.put("area", lists.members["area"].to_numpy() * factors.prod(1))
-    is_large = (lists.boxes().max(1) > MOST_SHARE).tolist()
-    for name, items in lists.members.items():
-        if length := point_length(name):
-            own = np.column_stack([factors, np.ones(len(factors))])[:, :length]
-            lists.members[name] = _scaled_points(items, own, name not in OBJECT_COLUMNS)
-    extras = lists.values("extra")
-    counts = lists.values("rle") if "rle" in lists.members else [None] * len(extras)
+        by_row[row, :2] = scale.factors
+    members, factors, boxes = lists.members, by_row[lists.rows], lists.boxes().tolist()
+    lists.put("area", members["area"].to_numpy() * factors.prod(1))
+    for name in POINT_LENGTHS.keys() & members.keys():
+        members[name] = _scaled_points(members[name], factors[:, : POINT_LENGTHS[name]])
+    others = {n: own.to_pylist() for n, own in members.items() if may_have_points(n, own.type)}
+    ids, extras = lists.values("id"), lists.values("extra")
+    counts = lists.values("rle") if "rle" in members else [None] * len(extras)
     for place, row in enumerate(lists.rows.tolist()):
-        if row in scales and (extras[place] or counts[place]):
-            scale, gone = scales[row], list[str]()
-            if mask := RunMask.of({"rle": counts[place], "extra": extras[place]}, *scale.old):
-                counts[place], gone = rle.compress(mask.counts(*scale.new)), ["size"]
-            edit: Callable[[Record], Record] = dict
-            if not keeps_source:
-                sizes = (own["on"] for own in parse_patches(extras[place]).values() if "on" in own)
-                scale = scale._replace(old=next(sizes, scale.old))
-                edit, gone = partial(_scaled_values, scale.factors, is_large[place]), [*gone, "on"]
-            extras[place] = edit_object_extra(extras[place], edit, *gone)
-    lists.put("extra", extras)
-    if "rle" in lists.members:
-        lists.put("rle", counts)
+        if row not in scales or not (others or extras[place] or counts[place]):
+            continue
+        scale, gone = scales[row], list[str]()
+        scaler = ObjectScaler(scale, boxes[place], ids[place], names[row])
+        for name, values in others.items():
+            values[place] = scaler.scaled(name, values[place])
+        if mask := RunMask.of({"rle": counts[place], "extra": extras[place]}, *scale.old):
+            counts[place], gone = rle.compress(mask.counts(*scale.new)), ["size"]
+        edit: Callable[[Record], Record] = dict
+        if not keeps_source:
+            sizes = (own["on"] for own in parse_patches(extras[place]).values() if "on" in own)
+            edit = partial(_scaled_values, scaler, next(sizes, scale.old))
+            gone.append("on")
+        extras[place] = edit_object_extra(extras[place], edit, *gone)
+    for name, values in {**others, "extra": extras, "rle": counts}.items():
+        if name in members:
+            lists.put(name, values)
     return lists
 
 
-def _scaled_points(lists: pa.Array, factors: Any, is_foreign: bool) -> pa.Array:
-    """Multiply each list's numbers in turn by the factors in its row of `factors`.
-
-    A list that `is_foreign` to COCO stays if it is not whole points, or if they are shares.
-    """
-    if not is_list(lists.type):
-        return lists
-    items, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
+def _scaled_points(lists: pa.Array, factors: Any) -> pa.Array:
+    """Multiply each list's numbers in turn by the factors in its row of `factors`."""
+    items, lengths = lists.flatten(), list_lengths(lists)
     owners = np.repeat(np.arange(len(lists)), lengths)
-    if is_number(items.type):
-        numbers = items.to_numpy(zero_copy_only=False)
-        turns = (np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]) % factors.shape[1]
-        if is_foreign:
-            is_large = (
-                np.bincount(owners, (turns < 2) & (abs(numbers) > MOST_SHARE), len(lists)) > 0
-            )
-            factors = np.where((is_large & (lengths % factors.shape[1] == 0))[:, None], factors, 1)
-        numbers = numbers * factors[owners, turns]
-        numbers = numbers.round() if pa.types.is_integer(items.type) else numbers
-        is_null = items.is_null().to_numpy(zero_copy_only=False)
-        items = pa.array(numbers, mask=is_null).cast(items.type, safe=False)
+    if is_list(items.type):
+        items = _scaled_points(items, factors[owners])
     else:
-        items = _scaled_points(items, factors[owners], is_foreign)
-    return lists_of(items, lengths, lists.is_null()).cast(lists.type)
+        turns = (np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]) % factors.shape[1]
+        items = pc.multiply(items, factors[owners, turns])
+    return with_items(lists, items).cast(lists.type)
 
 
-def _scaled_values(factors: tuple[float, float], is_large: bool, values: Record) -> Record:
-    """Scale a patch's values. A box stays written in the source's own way."""
-    numbers = list(_numbers(values.get("bbox")))
+def _scaled_values(scaler: ObjectScaler, on: Sequence[int], values: Record) -> Record:
+    """Scale a patch's values, which are `on` a size. A box stays in the source's own form."""
+    is_large, (old, new), size = max(scaler.box) > MOST_SHARE, scaler.scale, (on[0], on[1])
+    box = np.multiply(scaler.box, Scale(old, size).factors * 2).tolist()
+    scaler = scaler._replace(scale=Scale(size, new), box=box)
+    values = {k: v if k in OBJECT_COLUMNS else scaler.scaled(k, v) for k, v in values.items()}
+    numbers, factors = list(_numbers(values.get("bbox"))), scaler.scale.factors
     if is_large and numbers and max(map(abs, numbers)) <= MOST_SHARE:
         # Shares of the size hold as they are, and what else is in pixels has no patch.
         return values
-    edited = {
-        key: value for key, value in values.items() if key == "bbox" or not _has_points(key, value)
-    }
+    edited = without(values, ("segmentation", "keypoints"))
     if (area := to_float(values.get("area"))) is not None:
         edited["area"] = area * factors[0] * factors[1]
-    if type(box := values.get("bbox")) is dict:
-        is_down = {key: bool(re.search("^(?!wid).*(y|^h|top|bottom)", key.lower())) for key in box}
-        edited["bbox"] = {k: (to_float(v) or 0) * factors[is_down[k]] for k, v in box.items()}
+    if type(keyed := values.get("bbox")) is dict:
+        is_down = {k: bool(re.search("^(?!wid).*(y|^h|top|bottom)", k.lower())) for k in keyed}
+        edited["bbox"] = {k: (to_float(v) or 0) * factors[is_down[k]] for k, v in keyed.items()}
     elif numbers:
         lengths = [number * factors[place % 2] for place, number in enumerate(numbers)]
         # A fifth number is an angle or a score.
         edited["bbox"] = lengths[:4] + numbers[4:] if len(numbers) == 5 else lengths
     return edited
-
-
-def _has_points(key: str, value: Any) -> bool:
-    return bool(point_length(key)) and (key in OBJECT_COLUMNS or type(value) is list)
 
 
 def _numbers(value: Any) -> Iterator[float]:
@@ -185,7 +172,8 @@ def _shrunk_panoptic(batch: pa.RecordBatch, scales: dict[int, Scale]) -> dict[st
     """Shrink the masks and segments. Tools take an area for a count of pixels, and refuse 0."""
     from PIL import Image
 
-    masks, lists = batch["panoptic_mask"].to_pylist(), scaled(batch["segments"], scales)
+    masks = batch["panoptic_mask"].to_pylist()
+    lists = scaled(batch["segments"], scales, batch["file_name"].to_pylist())
     ids, areas = lists.values("id"), lists.values("area")
     for row in (row for row in scales if masks[row]):
         try:

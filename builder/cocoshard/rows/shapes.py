@@ -46,7 +46,7 @@ _DECLARED = {
     name: form for form in choices_of(BoxFormat) for name in (form, *_ALIASES.get(form, ()))
 }
 # The keys of a box that is written as an object, in lower case and without underscores.
-_KEYED = {
+BOX_KEYS = {
     "xywh": ("x y w h", "x y width height", "left top width height", "xmin ymin width height"),
     "xyxy": ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom"),
     "cxcywh": ("cx cy w h", "cx cy width height", "xcenter ycenter width height"),
@@ -234,7 +234,7 @@ def _plain_box(value: Any, form: str, width: int, height: int) -> list[float] | 
 def _keyed_box(box: Record, form: str) -> tuple[str, list[Any]]:
     """Return the form and the numbers of a box that is written as a JSON object."""
     named = {str(key).lower().replace("_", ""): number for key, number in box.items()}
-    for own_form, spellings in _KEYED.items():
+    for own_form, spellings in BOX_KEYS.items():
         for keys in map(str.split, spellings):
             if set(keys) == named.keys():
                 # `x` and `y` are the centre if the option says so.

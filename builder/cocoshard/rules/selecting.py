@@ -284,8 +284,8 @@ class _Trial:
             yield f"--drop-empty removed {counted(self._counts['drop_empty', 'images'], 'image')}."
         if curation.max_side and (members := unscaled_members(self._source.schema)):
             yield (
-                f"--max-side leaves {listed(members)} as they are. If they are coordinates, they "
-                "no longer fit."
+                f"--max-side leaves {listed(members)} as they are, since such names are not those "
+                "of coordinates."
             )
 
 

@@ -17,6 +17,7 @@ from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.dataset.features import IMAGE_COLUMNS
 from cocoshard.rows.arrays import IMAGE, image_array, with_columns
+from cocoshard.rows.coordinates import Scale
 from cocoshard.rows.image_header import (
     DECODABLE_PIXELS,
     Header,
@@ -28,7 +29,7 @@ from cocoshard.rows.image_header import (
 )
 from cocoshard.rows.records import RowExtra
 from cocoshard.rows.restore import source_image
-from cocoshard.rows.scaling import Scale, rescaled
+from cocoshard.rows.scaling import rescaled
 
 _QUALITY = 90
 # Ultralytics sees only images with these endings.

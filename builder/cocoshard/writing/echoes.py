@@ -12,8 +12,7 @@ from cocoshard.base.values import Record, same
 from cocoshard.dataset.row_hashes import NOT_COMPARED
 from cocoshard.rows.arrays import OBJECT_LISTS, rows_of
 from cocoshard.rows.claims import OBJECTS, objects_in
-from cocoshard.rows.columns import OBJECT_COLUMNS
-from cocoshard.rows.scaling import point_length, rescaled
+from cocoshard.rows.scaling import may_have_points, rescaled
 
 # Writing a number with fewer digits moves it by less than this many pixels, and a hand by more.
 _PIXELS = 0.05
@@ -41,7 +40,8 @@ class Echo:
         if part not in OBJECT_LISTS:
             return False
         row, size = self.row, (other["width"], other["height"])
-        has_points = any(map(point_length, other[part].keys() - OBJECT_COLUMNS))
+        kinds = self.merged.field(part).type
+        has_points = any(may_have_points(own.name, own.type.value_type) for own in kinds)
         if size != self.size and (part != OBJECTS or has_points or any(other[part].get("rle", ()))):
             # A mask loses pixels on its way there and back, and whole numbers are rounded.
             batch = pa.RecordBatch.from_pylist([other], self.merged)

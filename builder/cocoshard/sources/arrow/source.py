@@ -23,7 +23,7 @@ from cocoshard.dataset.opening import find_dataset
 from cocoshard.rows.arrays import IMAGE, ObjectLists
 from cocoshard.rows.columns import ROW_COLUMNS, Kind, RowSchema
 from cocoshard.rows.labels import extend_labels
-from cocoshard.rows.scaling import point_length
+from cocoshard.rows.scaling import may_have_points
 from cocoshard.rows.shapes import without_declaration
 from cocoshard.sources.arrow.columns import leaf_types
 from cocoshard.sources.arrow.conventions import categories_of, usual_split_names
@@ -189,7 +189,7 @@ class ListedArrow(ListedSource):
             own
             for own in extras
             if own.name not in READ_MEMBERS
-            and not (point_length(own.name) and any(split.resized for split in having))
+            and not (may_have_points(own.name, own.type) and any(split.resized for split in having))
             and all(kind == own.type for name, kind in member_types if name == own.name)
         )
         return having, replace(schema, objects=replace(schema.objects, extras=extras)), kept
