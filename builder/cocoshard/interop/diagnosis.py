@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import chain
@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 
 from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import StorageOptions
-from cocoshard.base.progress import progress
+from cocoshard.base.problems import Note
+from cocoshard.base.progress import Advance, progress
 from cocoshard.base.text import listed, shown
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset import paths
@@ -75,7 +76,7 @@ class _Diagnosis:
     given: Description | None
     nearby: Description | None
     image_columns: Sequence[str]
-    warn: Callable[[str], None]
+    warn: Note
 
     def __post_init__(self) -> None:
         self._own = {path: stored_features(s, datasets_leaf) for path, s in self.schemas.items()}
@@ -89,7 +90,7 @@ class _Diagnosis:
         self._misfits: set[tuple[Place, int]] = set()
         self._judged: set[tuple[Place, pa.DataType]] = set()
 
-    def plans(self, advance: Callable[[int], None]) -> list[RepairPlan]:
+    def plans(self, advance: Advance) -> list[RepairPlan]:
         for path in self.schemas:
             self._recognise(path)
         for path in self.schemas:
@@ -177,9 +178,7 @@ class _Diagnosis:
         plan = self._plan(path)
         features = plan.features
         names = [n for n in plan.damaged if not _always_fits(plan.stored.field(n), features[n])]
-        if not names:
-            return
-        for batch in ShardReader(self.store, path).batches(names):
+        for batch in ShardReader(self.store, path).batches(names) if names else ():
             for name in names:
                 while error := _misfit(batch[name], features[name], name):
                     self._give_up(path, error)
@@ -287,7 +286,7 @@ def plan_repairs(
     like: Sequence[Description],
     image_columns: Sequence[str],
     storage_options: StorageOptions,
-    warn: Callable[[str], None],
+    warn: Note,
 ) -> list[RepairPlan]:
     """Examine every file. `like` and `image_columns` are what the user says of the features."""
     schemas = _schemas(files, like, image_columns)

@@ -3,7 +3,7 @@
 import json
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -12,6 +12,7 @@ import yaml
 
 from cocoshard.base.errors import DatasetError, StorageError, UsageError
 from cocoshard.base.options import PathLike, StorageOptions
+from cocoshard.base.problems import Note
 from cocoshard.base.values import as_list
 from cocoshard.dataset import paths
 from cocoshard.dataset.card import Card
@@ -167,9 +168,7 @@ def describe(location: PathLike, storage_options: StorageOptions) -> list[Descri
 class NearbyDescriptions:
     """The cards and info files in the data files' folders, and in those above them."""
 
-    def __init__(
-        self, files: ParquetFiles, storage_options: StorageOptions, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, files: ParquetFiles, storage_options: StorageOptions, warn: Note) -> None:
         self._files, self._warn = files, warn
         self._parent, self._name = open_parent(files.store.url, storage_options)
         self._read = cache(self._read_once)

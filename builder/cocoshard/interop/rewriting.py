@@ -10,7 +10,7 @@ import json
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from cocoshard.base.errors import DatasetError, SourceChangedError, StorageError
 from cocoshard.base.options import StorageOptions
+from cocoshard.base.problems import Note
 from cocoshard.base.progress import progress
 from cocoshard.base.values import digest
 from cocoshard.dataset import paths
@@ -45,7 +46,7 @@ def rewrite_in_place(
     files: ParquetFiles,
     plans: Sequence[RepairPlan],
     storage_options: StorageOptions,
-    warn: Callable[[str], None],
+    warn: Note,
 ) -> int:
     """Replace each damaged file atomically, and count them."""
     store, changing = files.store, {plan.path: plan for plan in plans if plan.damaged}
@@ -176,9 +177,7 @@ def _schema(plan: RepairPlan) -> pa.Schema:
     return with_features(pa.schema(fields, metadata), portable_json(plan.features))
 
 
-def _renew_summary(
-    files: ParquetFiles, folder: str, name: str, warn: Callable[[str], None]
-) -> None:
+def _renew_summary(files: ParquetFiles, folder: str, name: str, warn: Note) -> None:
     store = files.store
     path, aside = posixpath.join(folder, name), posixpath.join(folder, _ASIDE + name)
     sink = io.BytesIO()

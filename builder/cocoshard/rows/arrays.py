@@ -51,10 +51,6 @@ def with_items(lists: pa.Array, items: pa.Array) -> pa.ListArray:
     return lists_of(items, list_lengths(lists), lists.is_null())
 
 
-def null_mask(array: pa.Array) -> pa.Array | None:
-    return array.is_null() if array.null_count else None
-
-
 class ImageColumn:
     """Builds an image column of at most `size` bytes, with one copy of each file."""
 
@@ -94,8 +90,12 @@ def to_values(array: pa.Array) -> list[Any]:
         filled = iter(to_values(array.drop_null()))
         return [next(filled) if valid else None for valid in array.is_valid().to_pylist()]
     if pa.types.is_struct(kind):
-        names, rows = kind.names, zip(*map(to_values, array.flatten()), strict=True)
-        return [{k: v for k, v in zip(names, row, strict=True) if v is not None} for row in rows]
+        records: list[Record] = [{} for _ in range(len(array))]
+        for name, items in zip(kind.names, array.flatten(), strict=True):
+            for record, value in zip(records, to_values(items), strict=True):
+                if value is not None:
+                    record[name] = value
+        return records
     if pa.types.is_list(kind):
         offsets, items = array.offsets.to_numpy(), to_values(array.flatten())
         return [items[start:end] for start, end in pairwise((offsets - offsets[0]).tolist())]

@@ -181,11 +181,8 @@ class ImageClaims:
                     and (self._is_same(current, row, part) or echoes(current, part))
                 ):
                     claim.turns[part] = earlier.turns.get(part, 0) if earlier else 0
-                    if (
-                        earlier is owner
-                        and OBJECTS in borrowed
-                        and _has_same_ids(current, row, part)
-                    ):
+                    is_scaled = earlier is owner and OBJECTS in borrowed and part in OBJECT_LISTS
+                    if is_scaled and current[part]["id"] == row[part]["id"]:
                         claim.row = claim.row | _columns(current, part)  # Scaling blurs them.
                 elif not (earlier and self._repeats(earlier, row, part)):
                     claim.turns[part] = turn
@@ -214,24 +211,19 @@ class ImageClaims:
         foreign = [found for found in before if found[_FROM] != source]
         if traits.on_overlap is None:
             yield from self._losses(foreign, claim)
-        if owner and owner.source != source and self._said(before) != self._said(self.visible()):
+        said = partial(_essence, class_names=self._class_names)
+        if owner and owner.source != source and said(before) != said(self.visible()):
             yield Overlap("overrides", source, owner.source, row["file_name"])
 
     def _repeats(self, earlier: Claim, row: Record, part: str) -> bool:
         """Whether a source says of a part what it said before."""
         if earlier.digests:
-            own = Claim.of(row, 0)
-            return (
-                earlier.digests[part != OBJECTS]
-                == digests_of(own, self._class_names)[part != OBJECTS]
-            )
+            own = digests_of(Claim.of(row, 0), self._class_names)
+            return earlier.digests[part != OBJECTS] == own[part != OBJECTS]
         return self._is_same(earlier.row, row, part)
 
     def _is_same(self, a: Record, b: Record, part: str) -> bool:
         return same(_value(a, part, self._class_names), _value(b, part, self._class_names))
-
-    def _said(self, objects: Sequence[Record]) -> list[str]:
-        return _essence(objects, self._class_names)
 
     def visible(self) -> list[Record]:
         """The row's objects, each with the name of the source that it is from."""
@@ -301,9 +293,7 @@ class ImageClaims:
 def parts_of(columns: Iterable[str]) -> list[str]:
     """The parts that a row or a schema has, the objects first."""
     names = list(columns)
-    cells = (
-        name for name in names if name not in ROW_COLUMNS and name not in (SOURCE_NAME, CLAIMS)
-    )
+    cells = (n for n in names if n not in ROW_COLUMNS and n not in (SOURCE_NAME, CLAIMS))
     return [OBJECTS, *(part for part in PART_COLUMNS if part in names), *cells]
 
 
@@ -340,9 +330,8 @@ def stubs_of(claims: Sequence[Claim], class_names: Sequence[str]) -> list[list[s
 def digests_of(claim: Claim, class_names: Sequence[str]) -> list[str]:
     """Of a claim's objects, and of its other parts."""
     row, (_, *others) = claim.row, parts_of(claim.row)
-    said = {part: _value(row, part, class_names) for part in others if _has(row, part)}
-    for part in claim.borrowed:
-        said.pop(part, None)
+    own = (part for part in others if _has(row, part) and part not in claim.borrowed)
+    said = {part: _value(row, part, class_names) for part in own}
     values = _value(row, OBJECTS, class_names), dumps(msgspec.to_builtins(said), sort_keys=True)
     return [digest(value)[:12] for value in values]
 
@@ -392,10 +381,6 @@ def _stays(earlier: Claim, part: str, traits: Traits) -> bool:
     if part == OBJECTS or part not in earlier.turns:
         return False
     return part not in PART_COLUMNS or part not in traits.parts
-
-
-def _has_same_ids(a: Record, b: Record, part: str) -> bool:
-    return part in OBJECT_LISTS and a[part]["id"] == b[part]["id"]
 
 
 def _has(row: Record, part: str) -> bool:

@@ -15,7 +15,7 @@ import xxhash
 from cocoshard.base import limits
 from cocoshard.base.text import is_unicode
 from cocoshard.base.values import EXACT_FLOAT, INT64, Record, id_text
-from cocoshard.rows.arrays import IMAGE
+from cocoshard.rows.arrays import IMAGE, leaf_types
 
 # A source's key of one of these names never becomes a column of its own.
 ROW_COLUMNS = frozenset(
@@ -248,7 +248,7 @@ class InferredType:
             return None if item is None else pa.list_(item)
         if dict in self._types:
             struct = pa.struct(_typed_fields(self._members))
-            return struct if 0 < _leaves(struct) <= _MOST_LEAVES else None
+            return struct if 0 < len(leaf_types(struct)) <= _MOST_LEAVES else None
         return _SCALARS[next(iter(self._types))]
 
     def type_with_text(self) -> pa.DataType:
@@ -256,9 +256,7 @@ class InferredType:
         if self._fits and self._types == {list}:
             return pa.list_(self._members[""].type_with_text())
         if self._fits and self._types == {dict} and self._members:
-            return pa.struct(
-                [(k, self._members[k].type_with_text()) for k in sorted(self._members)]
-            )
+            return pa.struct({k: self._members[k].type_with_text() for k in sorted(self._members)})
         kind = self.arrow_type() if self._types else pa.null()
         return pa.string() if kind is None else kind
 
@@ -293,9 +291,3 @@ def _typed_fields(inferred: dict[str, InferredType]) -> list[pa.Field]:
     # Sorted, so that the schema does not depend on the order of the records.
     types = ((key, inferred[key].arrow_type()) for key in sorted(inferred))
     return [pa.field(key, kind) for key, kind in types if kind is not None]
-
-
-def _leaves(kind: pa.DataType) -> int:
-    if pa.types.is_struct(kind):
-        return sum(_leaves(field.type) for field in kind)
-    return _leaves(kind.value_type) if pa.types.is_list(kind) else 1

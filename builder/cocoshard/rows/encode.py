@@ -65,9 +65,8 @@ class AnnotationTexts(NamedTuple):
 @lru_cache(maxsize=8)
 def image_reader(schema: RowSchema) -> RecordReader:
     core = {"id": id_field(schema.image_id), "file_name": TEXT, "width": INT, "height": INT}
-    return RecordReader(
-        core | {f.name: extra_field(f.type) for f in schema.image_extras}, LABEL_FILE
-    )
+    extras = {field.name: extra_field(field.type) for field in schema.image_extras}
+    return RecordReader(core | extras, LABEL_FILE)
 
 
 def start_row(

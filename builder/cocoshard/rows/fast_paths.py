@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from cocoshard.base.packed import Indices, Mask
 from cocoshard.base.values import EXACT_FLOAT, INT64, Record, dump_bytes
-from cocoshard.rows.arrays import ObjectLists, indices, is_list, lists_of, to_values
+from cocoshard.rows.arrays import ObjectLists, indices, is_list, lists_of, to_values, with_items
 from cocoshard.rows.columns import Masks, SourceFile
 from cocoshard.rows.records import RecordReader, misfits, note_misfit
 from cocoshard.rows.shapes import MASK_FIELDS
@@ -248,10 +248,7 @@ def _texts(values: pa.Array, is_short: bool) -> pa.Array:
             numbers = [int(number) if number.is_integer() else number for number in numbers]
         return _each_encoded(numbers).take(coded.indices)
     if is_list(kind):
-        items = _texts(values.flatten(), is_short)
-        lists = lists_of(
-            items, pc.list_value_length(values).fill_null(0).to_numpy(), values.is_null()
-        )
+        lists = with_items(values, _texts(values.flatten(), is_short))
         return _joined([b"[", pc.binary_join(lists, pa.scalar(b",", _TEXT)), b"]"])
     return _each_encoded(to_values(values))
 

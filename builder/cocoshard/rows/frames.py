@@ -45,13 +45,10 @@ def boxes_of(objects: Iterable[Record]) -> list[list[float]]:
     """The boxes of objects whose `bbox` is in pixels, or else those of their masks or keypoints."""
     found = []
     for record in objects:
-        box = (
-            to_floats(record.get("bbox"))
-            or (
-                box_and_area(to_mask(written(record, "segmentation")))
-                or [box_of_keypoints(to_floats(record.get("keypoints")) or [])]
-            )[0]
-        )
+        box = to_floats(record.get("bbox"))
+        if not box and (outlined := box_and_area(to_mask(written(record, "segmentation")))):
+            box = outlined[0]
+        box = box or box_of_keypoints(to_floats(record.get("keypoints")) or [])
         if box and len(box) == 4 and any(box):
             found.append(box)
     return found

@@ -34,19 +34,17 @@ def merged_schema(
     sources: Iterable[tuple[pa.Schema, Collection[str]]], first: pa.Schema, text: Collection[str]
 ) -> pa.Schema:
     """For sources' schemas, each with its blank columns. The ids have the types in `first`."""
-    fields: dict[str, list[pa.Field]] = {}
-    blank: dict[str, pa.Field] = {}
+    filled: dict[str, list[pa.Field]] = {}
+    firsts: dict[str, pa.Field] = {}
     for schema, blanks in sources:
         for field in schema:
-            found = fields.setdefault(name := merged_name(field.name), [])
-            if field.name in blanks:
-                blank.setdefault(name, field)
-            else:
-                found.append(field)
+            firsts.setdefault(name := merged_name(field.name), field)
+            if field.name not in blanks:
+                filled.setdefault(name, []).append(field)
     merged = []
-    for name, found in fields.items():
-        field = (found or [blank[name]])[0]
-        kind = pa.string() if name in text else widest(f.type for f in found or [field])
+    for name, field in firsts.items():
+        found = filled.get(name, [field])
+        kind = pa.string() if name in text else widest(f.type for f in found)
         if name == "image_id":
             kind = first.field(name).type
         elif name in OBJECT_LISTS:
@@ -57,11 +55,11 @@ def merged_schema(
             members["extra"] = members.pop("extra")
             if name == "objects":
                 members["id"] = first.field(name).type.field("id").type
-            own = [member for f in found or [field] for member in f.type]
+            own = [member for f in found for member in f.type]
             kind = pa.struct(
                 shared_feature(n, k, [m for m in own if m.name == n]) for n, k in members.items()
             )
-        merged.append(shared_feature(name, kind, found or [field]))
+        merged.append(shared_feature(name, kind, found))
     merged.sort(key=lambda field: field.name == "extra")
     return pa.schema([*merged[:-1], pa.field(SOURCE_NAME, pa.string()), merged[-1]])
 
@@ -100,7 +98,7 @@ def to_own(merged: pa.RecordBatch, own_schema: pa.Schema) -> pa.RecordBatch:
     merged = merged.select([name for name in merged.schema.names if name in names])
     merged = merged.rename_columns([names[name] for name in merged.schema.names])
     schema = pa.schema([_as_read(f, merged) for f in own_schema if f.name in merged.schema.names])
-    has_objects = "objects" in schema.names and "id" in _members(schema.field("objects"))
+    has_objects = "objects" in schema.names and "id" in schema.field("objects").type.names
     image_ids = to_values(merged["image_id"]) if "image_id" in schema.names else None
     object_ids = to_values(merged["objects"].field("id")) if has_objects else None
     extras = merged["extra"].to_pylist()
@@ -117,14 +115,10 @@ def to_own(merged: pa.RecordBatch, own_schema: pa.Schema) -> pa.RecordBatch:
     return recast_batch(_with_ids(merged, schema, image_ids, object_ids, extras), schema)
 
 
-def _members(field: pa.Field) -> list[str]:
-    return [member.name for member in field.type]
-
-
 def _as_read(field: pa.Field, batch: pa.RecordBatch) -> pa.Field:
     if field.name not in OBJECT_LISTS:
         return field
-    read = _members(batch.schema.field(field.name))
+    read = batch[field.name].type.names
     return field.with_type(pa.struct([member for member in field.type if member.name in read]))
 
 
@@ -144,7 +138,7 @@ def _with_ids(
         columns["image_id"] = typed(image_ids, schema.field("image_id").type)
     if object_ids is not None:
         kind = schema.field("objects").type.field("id").type.value_type
-        names = _members(batch.schema.field("objects"))
+        names = batch["objects"].type.names
         members = dict(zip(names, batch["objects"].flatten(), strict=True))
         items = typed(chain.from_iterable(object_ids), kind)
         members["id"] = lists_of(items, indices(map(len, object_ids)))

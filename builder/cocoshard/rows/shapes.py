@@ -1,12 +1,11 @@
 """An object's polygons, keypoints and box: reading the forms that sources have, and geometry."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fractions import Fraction
-from itertools import chain, starmap
+from itertools import chain, cycle, starmap
 from operator import mul, sub
 from typing import Annotated, Any
 
@@ -272,7 +271,7 @@ def _scale_shares(record: Record, width: int, height: int) -> None:
         return not any(abs(number) > MOST_SHARE for number in numbers)
 
     def scaled(numbers: list[float], factors: tuple[int, ...]) -> list[float]:
-        return [number * factor for number, factor in zip(numbers, itertools.cycle(factors))]
+        return [number * factor for number, factor in zip(numbers, cycle(factors))]
 
     if 0 < record.get("area", 0) <= 1:
         replace_value(record, "area", record["area"] * width * height)

@@ -39,6 +39,8 @@ from cocoshard.rows.arrays import (
     is_list,
     is_number,
     is_text,
+    leaf_types,
+    list_lengths,
     to_values,
     widest,
 )
@@ -106,7 +108,7 @@ class ObjectColumns:
             return ObjectLists({}, rows[:0], len(column))
         if is_list(column.type):
             members = self._renamed(column.flatten())
-            objects = ObjectLists(members, np.repeat(rows, _lengths(column).clip(0)), len(column))
+            objects = ObjectLists(members, np.repeat(rows, list_lengths(column)), len(column))
             objects.keep(np.any([np.asarray(items.is_valid()) for items in members.values()], 0))
         elif self.is_single:
             objects = ObjectLists(self._renamed(column), rows, len(column))
@@ -121,7 +123,8 @@ class ObjectColumns:
     def _zipped(self, column: pa.StructArray, fragment: str, first_row: int) -> ObjectLists:
         """The objects of a record of lists. A null list is a member that the row's objects lack."""
         lists = {key: own for key, own in self._renamed(column).items() if is_list(own.type)}
-        lengths = np.array(list(map(_lengths, lists.values())), np.int64).reshape(-1, len(column))
+        lengths = np.array([list_lengths(own, -1) for own in lists.values()], np.int64)
+        lengths = lengths.reshape(-1, len(column))
         counts = lengths.max(0, initial=0)
         if len(uneven := np.flatnonzero(((lengths >= 0) & (lengths < counts)).any(0))):
             pairs = zip(lists, lengths[:, uneven[0]], strict=True)
@@ -139,11 +142,6 @@ class ObjectColumns:
                 is_given = np.repeat(own_lengths >= 0, counts)
                 members[key] = members[key].take(pa.array(np.cumsum(is_given) - 1, mask=~is_given))
         return ObjectLists(members, np.repeat(np.arange(len(column)), counts), len(column))
-
-
-def _lengths(lists: pa.Array) -> Any:
-    """The length of each list, or -1 for a null."""
-    return pc.list_value_length(lists).fill_null(-1).to_numpy()
 
 
 @dataclass(frozen=True)
@@ -240,7 +238,7 @@ def _object_columns(
         }
         return ObjectColumns(None, _member_names((), items, features), is_single)
     if len(held) == 1:
-        return next(iter(held.values()))
+        return held.popitem()[1]
     if held:
         raise SourceError(
             f"In {fragment}, boxes are in the columns {listed(map(shown, held))}. Rename the one "
@@ -338,12 +336,6 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     if is_text(kind):
         return pa.string()
     return pa.binary() if is_bytes(kind) else _STORED_AS.get(kind, kind)
-
-
-def leaf_types(kind: pa.DataType) -> list[pa.DataType]:
-    if types.is_struct(kind):
-        return [leaf for member in kind for leaf in leaf_types(member.type)]
-    return leaf_types(kind.value_type) if is_list(kind) else [kind]
 
 
 def is_json(kind: pa.DataType) -> bool:

@@ -6,13 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.text import shown
 from cocoshard.base.values import dumps, loads
 from cocoshard.dataset.features import stored_features
-from cocoshard.rows.arrays import is_list, lists_of
+from cocoshard.rows.arrays import is_list, with_items
 from cocoshard.rows.columns import InferredType
 from cocoshard.rows.labels import extend_labels
 from cocoshard.sources.arrow.columns import LeafFeatures, leaf_features, plain_batch
@@ -57,11 +56,8 @@ def decoded_batches(
         return pa.array(new, own.type).take(coded.indices)
 
     def changed(batch: pa.RecordBatch, paths: Collection[_Path], change: Callable[..., Any]) -> Any:
-        if not paths:
-            return batch
-        return pa.RecordBatch.from_struct_array(
-            _changed(batch.to_struct_array(), (), paths, change)
-        )
+        rows = _changed(batch.to_struct_array(), (), paths, change)
+        return pa.RecordBatch.from_struct_array(rows)
 
     for given in filter(len, fragment.batches()):
         if features is None:
@@ -87,8 +83,7 @@ def _changed(
     if not any(own[: len(path)] == path for own in paths):
         return array
     if is_list(array.type):
-        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        return lists_of(_changed(array.flatten(), path, paths, change), lengths, array.is_null())
+        return with_items(array, _changed(array.flatten(), path, paths, change))
     if pa.types.is_struct(array.type):
         members = zip(array.type.names, array.flatten(), strict=True)
         arrays = [_changed(own, (*path, name), paths, change) for name, own in members]

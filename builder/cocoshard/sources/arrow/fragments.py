@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, product
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -20,6 +20,7 @@ import yaml
 
 from cocoshard.base import limits
 from cocoshard.base.errors import DatasetError, SourceError, UsageError
+from cocoshard.base.packed import lots
 from cocoshard.base.problems import Note
 from cocoshard.base.process import TempFolder
 from cocoshard.base.split_names import exact_meaning, folder_split, mentioned_split
@@ -264,10 +265,9 @@ def _json_lines(entry: Entry) -> Iterator[Record]:
 
 def _typed(rows: Iterable[Record], name: str) -> Iterator[pa.RecordBatch]:
     """Rows without a schema as batches. They wait in a file until all their types are known."""
-    remaining, count = iter(rows), 0
-    kinds: dict[str, pa.Schema] = {}
+    kinds, count = dict[str, pa.Schema](), 0
     with tempfile.TemporaryFile() as spool:
-        while lot := list(islice(remaining, _BATCH_ROWS)):
+        for lot in lots(rows, _BATCH_ROWS):
             for key in dict.fromkeys(key for row in lot for key in row):
                 try:
                     own = pa.schema({key: pa.array([row.get(key) for row in lot]).type})
@@ -343,9 +343,8 @@ def _streamed_batches(dataset: Any, name: str, note: Note) -> Iterator[pa.Record
         yield from _typed((_plain_value(row, note) for row in rows), name)
         return
     schema = pa.schema((f.name, plain_type(f.type)) for f in dataset.features.arrow_schema)
-    remaining = (_plain_value(row, note) for row in rows.decode(False))
     uneven = [name for name, feature in dataset.features.items() if "Json(" in repr(feature)]
-    while lot := list(islice(remaining, _BATCH_ROWS)):
+    for lot in lots((_plain_value(row, note) for row in rows.decode(False)), _BATCH_ROWS):
         for row, key in product(lot, uneven):  # `filter` and `map` decode JSON in any case.
             (row[key],) = dataset.features.encode_column([row.get(key)], key)
         try:

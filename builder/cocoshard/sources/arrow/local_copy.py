@@ -33,7 +33,7 @@ from cocoshard.base.text import as_unicode, counted, human_size, shown
 from cocoshard.base.values import digest, id_text
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset.row_hashes import ValueDigest
-from cocoshard.rows.arrays import IMAGE, ObjectLists, as_column, is_list, to_values
+from cocoshard.rows.arrays import IMAGE, ObjectLists, as_column, is_list, leaf_types, to_values
 from cocoshard.rows.columns import OBJECT_COLUMNS
 from cocoshard.rows.image_header import ending_of, read_header
 from cocoshard.rows.labels import extend_labels
@@ -47,7 +47,6 @@ from cocoshard.sources.arrow.columns import (
     distinct_classes,
     field_for,
     is_json,
-    leaf_types,
     map_columns,
 )
 from cocoshard.sources.arrow.decoding import decoded_batches
@@ -158,9 +157,8 @@ class PathResolver:
         """`beside` is the folder of a lone data file, which is not listed."""
         self.tree, self.image_folders = listing.tree, listing.images
         self._beside, self._is_python = beside, is_python
-        self._is_local = protocol_of(listing.location) == "file" and bool(
-            beside or listing.root_url
-        )
+        has_folder = bool(beside or listing.root_url)
+        self._is_local = has_folder and protocol_of(listing.location) == "file"
         # What the copy depends on, beside the data files.
         self.uses_tree = self.looks_outside = False
         self.outside_count = 0
@@ -190,9 +188,8 @@ class PathResolver:
             return None, Picture(path, why_missing=why)
         if not entry and _ABSOLUTE.match(path):
             self.outside_count += 1
-        return data, Picture(
-            _relative(path), path=entry.path if entry and are_local([entry]) else ""
-        )
+        listed = entry.path if entry and are_local([entry]) else ""
+        return data, Picture(_relative(path), path=listed)
 
     def _entry(self, path: str, fragment: Fragment) -> Entry | None:
         """The listed file that a path leads to, in the source or in `--images`."""
@@ -309,9 +306,8 @@ def cached_copy(fragments: Sequence[Fragment], resolver: PathResolver, url: str)
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)
             state = "" if resolver.looks_outside else made_from(resolver.uses_tree)
-            record.write_bytes(
-                msgspec.json.encode(_CacheRecord(contents, state, resolver.uses_tree))
-            )
+            new = _CacheRecord(contents, state, resolver.uses_tree)
+            record.write_bytes(msgspec.json.encode(new))
             return LocalCopy(LocalStore(str(folder)), contents)
 
 
@@ -373,9 +369,8 @@ class _Writer:
         contents.is_own &= columns.is_own
         contents.has_classes |= "category" in objects.members
         for own in filter(None, (columns.objects, columns.segments)):
-            contents.class_names = list(
-                extend_labels(contents.class_names, _class_names(own, features))
-            )
+            names = _class_names(own, features)
+            contents.class_names = list(extend_labels(contents.class_names, names))
         for key, items in objects.members.items():
             if key in OBJECT_COLUMNS or pa.null() in leaf_types(items.type):
                 continue
@@ -411,9 +406,8 @@ class _Writer:
         for label, (_, own), count in zip(labels, pairs, np.bincount(codes).tolist(), strict=True):
             self._class_uses[label, own if type(own) in (int, str) else None] += count
         for key, kind, held in (("category", pa.string(), str), ("category_id", pa.int64(), int)):
-            members[key] = pa.array([x if type(x) is held else None for x in labels], kind).take(
-                codes
-            )
+            distinct = pa.array([x if type(x) is held else None for x in labels], kind)
+            members[key] = distinct.take(codes)
         objects.members = {
             key: items
             for key, items in members.items()
@@ -459,9 +453,7 @@ class _Writer:
             if is_list(kind):
                 return [filled(item, kind.value_type, row) for item in value]
             if kind != IMAGE:
-                return {
-                    member.name: filled(value[member.name], member.type, row) for member in kind
-                }
+                return {own.name: filled(value[own.name], own.type, row) for own in kind}
             data, picture = self._resolver.read(value, fragment)
             if not data:
                 if picture.name:
@@ -474,10 +466,8 @@ class _Writer:
         others = batch.select([])  # It has no columns, but knows how many rows it has.
         for field in fields:
             if pa.binary() in leaf_types(field.type):
-                cells = enumerate(batch[field.name].to_pylist())
-                column = pa.array(
-                    [filled(cell, field.type, row, True) for row, cell in cells], field.type
-                )
+                cells, kind = enumerate(batch[field.name].to_pylist()), field.type
+                column = pa.array([filled(cell, kind, row, True) for row, cell in cells], kind)
             else:
                 column = as_column(batch[field.name], field.type)
             others = others.append_column(field, column)

@@ -21,15 +21,22 @@ from cocoshard.base.values import Record, digest
 from cocoshard.dataset.features import features_of
 from cocoshard.dataset.row_hashes import ValueDigest
 from cocoshard.rows import rle
-from cocoshard.rows.arrays import ObjectLists, indices, to_values
+from cocoshard.rows.arrays import (
+    ObjectLists,
+    indices,
+    is_list,
+    is_number,
+    leaf_types,
+    list_lengths,
+    to_values,
+)
 from cocoshard.rows.columns import Kind, SourceFile, derived_id
 from cocoshard.rows.encode import convert_records, image_reader, to_batch
 from cocoshard.rows.frames import Size, recorded_size
 from cocoshard.rows.objects import Annotations
 from cocoshard.rows.records import PendingRow
-from cocoshard.rows.rle import rle_size
 from cocoshard.rows.shapes import DECLARING_KEYS, in_pixels, rotation_in, without_declaration
-from cocoshard.sources.arrow.columns import IMAGE_KEYS, distinct_classes, json_values, leaf_types
+from cocoshard.sources.arrow.columns import IMAGE_KEYS, distinct_classes, json_values
 from cocoshard.sources.arrow.decoding import unquoted
 from cocoshard.sources.arrow.local_copy import Label, LocalCopy, read_chunk
 from cocoshard.sources.files.tree import Entry
@@ -71,26 +78,32 @@ def column_values(batch: pa.RecordBatch, name: str) -> list[Any]:
 def both_sizes(batch: pa.RecordBatch) -> list[tuple[Size | None, Size | None]]:
     """Each row's size as its columns say, and as its picture is displayed."""
     given = zip(column_values(batch, "width"), column_values(batch, "height"), strict=True)
-    measured = zip(
-        *(to_values(batch["picture"].field(key)) for key in ("width", "height")), strict=True
-    )
+    sides = (to_values(batch["picture"].field(key)) for key in ("width", "height"))
     return [
         (recorded_size({"width": width, "height": height}), own if min(own) > 0 else None)
-        for (width, height), own in zip(given, measured, strict=True)
+        for (width, height), own in zip(given, zip(*sides, strict=True), strict=True)
     ]
+
+
+def may_be_quoted(key: str, items: pa.Array) -> bool:
+    """Whether a member of the objects has masks that may be JSON text."""
+    return key == "segmentation" and pa.string() in leaf_types(items.type)
 
 
 def plain_records(objects: ObjectLists, keys: Collection[str]) -> list[Record]:
     """Some members of each object, with any mask that was JSON text parsed."""
     members = {key: items for key, items in objects.members.items() if key in keys}
-    if not (members and len(objects.rows)):
+    if not members:
         return [{} for _ in objects.rows]
     records = json_values(pa.record_batch(members).to_struct_array())
-    if "segmentation" in members and pa.string() in leaf_types(members["segmentation"].type):
-        for record in records:
-            if "segmentation" in record:
-                record["segmentation"] = unquoted(record["segmentation"])
+    for key in (key for key, items in members.items() if may_be_quoted(key, items)):
+        records = [own | {key: unquoted(own[key])} if key in own else own for own in records]
     return records
+
+
+def _are_four_numbers(boxes: pa.Array | None) -> bool:
+    is_numeric = boxes is not None and is_list(boxes.type) and is_number(boxes.type.value_type)
+    return is_numeric and bool((list_lengths(boxes, 4) == 4).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,9 +118,7 @@ class RecordMaker:
         """Each image's record, but for its name."""
         keys = [key for key in ("width", "height", *IMAGE_KEYS) if key in self.batch.schema.names]
         # A size that was only measured is left out, or it would count as evidence of orientation.
-        given = (
-            to_values(self.batch.select(keys).to_struct_array()) if keys else [{}] * len(self.batch)
-        )
+        given = to_values(self.batch.select(keys).to_struct_array())
         return [{"id": own, **record} for own, record in zip(self.image_ids, given, strict=True)]
 
     def lists(self, column: str) -> ObjectLists:
@@ -140,14 +151,12 @@ class RecordMaker:
         if not len(objects.rows):
             return records
         sizes = [given or measured or (0, 0) for given, measured in both_sizes(self.batch)]
-        values = plain_records(objects, objects.members.keys() - set(skipped))
-        ids, classes = self.ids(objects), self.category_ids(objects)
+        values = plain_records(objects, objects.members.keys() - {*skipped, "category"})
+        ids, classes, rows = self.ids(objects), self.category_ids(objects), objects.rows.tolist()
         form = self.reading.box_format if column == "objects" else "xywh"
-        for record, row, own, label in zip(
-            values, objects.rows.tolist(), ids, classes, strict=True
-        ):
-            record.pop("category", None)
-            record.update(id=own, category_id=label)
+        are_plain = form == "xywh" and _are_four_numbers(objects.members.get("bbox"))
+        for record, row, own, label in zip(values, rows, ids, classes, strict=True):
+            record["id"], record["category_id"] = own, label
             record.setdefault("iscrowd", 0)
             if column == "objects":
                 record["image_id"] = self.image_ids[row]
@@ -156,7 +165,8 @@ class RecordMaker:
             if not record.get("keypoints"):
                 record.pop("keypoints", None)
                 record.pop("num_keypoints", None)
-            records[row].append(without_declaration(in_pixels(record, form, *sizes[row])))
+            record = record if are_plain else in_pixels(record, form, *sizes[row])
+            records[row].append(without_declaration(record))
         return records
 
     def captions(self) -> list[list[Record]]:
@@ -165,9 +175,8 @@ class RecordMaker:
 
     def panoptic(self) -> list[list[Record]]:
         """The one record of each row that names a mask or has segments, but for the mask's name."""
-        rows = zip(
-            self.image_ids, column_values(self.batch, "mask"), self.objects("segments"), strict=True
-        )
+        masks = column_values(self.batch, "mask")
+        rows = zip(self.image_ids, masks, self.objects("segments"), strict=True)
         return [
             [{"image_id": own, "segments_info": segments}]
             if (mask and mask["name"]) or segments
@@ -181,13 +190,9 @@ def _undo_own_columns(record: Record, size: tuple[int, int]) -> None:
     extra, counts = record.pop("extra", None), record.pop("rle", None)
     # Polygons beside RLE were put there by an edit, and win.
     if counts and type(counts) is str and not record.get("segmentation"):
-        shape = [size[1], size[0]]
-        if (
-            type(extra) is str
-            and '"size"' in extra
-            and (runs := rle.decompress(counts)) is not None
-        ):
-            noted = rle_size({"extra": extra}, *shape)
+        shape, has_size = [size[1], size[0]], type(extra) is str and '"size"' in extra
+        if has_size and (runs := rle.decompress(counts)) is not None:
+            noted = rle.rle_size({"extra": extra}, *shape)
             shape = noted if runs.sum() == noted[0] * noted[1] else shape
         record["segmentation"] = {"size": shape, "counts": counts}
     # The box already encloses the turned one.
@@ -331,9 +336,8 @@ class ArrowRows(RecordRows):
             for kind in file.usual_for:
                 if owners := [row for row in rows for _ in records[kind][row]]:
                     own = [record for row in rows for record in records[kind][row]]
-                    found[kind].append(
-                        Annotations(file, convert_records(self.schema, kind, own), owners)
-                    )
+                    own = convert_records(self.schema, kind, own)
+                    found[kind].append(Annotations(file, own, owners))
         return found
 
     def to_batch(
@@ -343,9 +347,7 @@ class ArrowRows(RecordRows):
         batch = to_batch(self.schema, self.class_names, rows, annotations, masks, given, report)
         objects = ObjectLists.of(batch["objects"])
         members = objects.members | {f.name: self.chunks.member(f) for f in self.arrow_members}
-        objects.members = {
-            key: members[key] for key in self.full_schema.field("objects").type.names
-        }
+        objects.members = {n: members[n] for n in self.full_schema.field("objects").type.names}
         columns = [objects.column() if n == "objects" else batch[n] for n in batch.schema.names]
         return pa.RecordBatch.from_arrays(columns, schema=self.full_schema)
 
@@ -356,14 +358,12 @@ class ArrowRows(RecordRows):
         return digest([super().key(), self.chunks.key(), list(self.names), files, features])
 
     def values(self, column: str) -> list[Any]:
-        values = super().values(column)
-        if column in IMAGE_KEYS and column not in self.metadata:
-            for positions, batch in self.chunks.pieces():
-                for row, value in zip(
-                    positions.tolist(), column_values(batch, column), strict=True
-                ):
-                    values[row] = value
-        return values
+        if column not in IMAGE_KEYS or column in self.metadata:
+            return super().values(column)
+        values = np.empty(len(self), object)
+        for positions, batch in self.chunks.pieces():
+            values[positions] = column_values(batch, column)
+        return list(values)
 
     def object_counts(self, with_segments: bool = False) -> Indices:
         kinds = [Kind.OBJECT, Kind.PANOPTIC] if with_segments else [Kind.OBJECT]

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import starmap
+from itertools import count, starmap
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +21,11 @@ from cocoshard.base.text import as_unicode, counted, listed, shown
 from cocoshard.base.values import Record, digest, id_text
 from cocoshard.dataset.manifest import Origin
 from cocoshard.dataset.opening import find_dataset
-from cocoshard.rows.arrays import IMAGE, ObjectLists
+from cocoshard.rows.arrays import IMAGE, ObjectLists, leaf_types
 from cocoshard.rows.columns import ROW_COLUMNS, Kind, RowSchema
-from cocoshard.rows.labels import extend_labels
+from cocoshard.rows.labels import declared_categories, extend_labels, name_of, placeholder
 from cocoshard.rows.scaling import may_have_points
 from cocoshard.rows.shapes import without_declaration
-from cocoshard.sources.arrow.columns import leaf_types
-from cocoshard.sources.arrow.conventions import categories_of, usual_split_names
 from cocoshard.sources.arrow.fragments import (
     datasets_by_split,
     file_fragments,
@@ -51,14 +50,12 @@ from cocoshard.sources.arrow.rows import (
     both_sizes,
     plain_records,
 )
-from cocoshard.sources.arrow.splits import Split, file_path, image_problem
+from cocoshard.sources.arrow.splits import Split, file_path, image_problem, usual_split_names
 from cocoshard.sources.boxes import BoxEvidence, room_for_boxes, settle_forms
 from cocoshard.sources.coco.json_text import ArraySpan, parse_span
 from cocoshard.sources.coco.layout import find_coco_files
 from cocoshard.sources.coco.survey import Types, id_codes
-from cocoshard.sources.file_checks import (
-    report_unreadable,
-)
+from cocoshard.sources.file_checks import report_unreadable
 from cocoshard.sources.files.listing import Listing, list_source
 from cocoshard.sources.files.tree import Entries, Entry, Files, Folder, Tree
 from cocoshard.sources.image_files import FoundImages, report_repeated_names
@@ -96,7 +93,7 @@ class ListedArrow(ListedSource):
             # The boxes of cocoshard's own rows lie on the image as it decodes.
             options = replace(options, exif="displayed")
 
-        categories = categories_of(contents, self.tables)
+        categories = _categories_of(contents, self.tables)
         reading = Reading(
             options.bbox_format or _box_format(copy, note),
             contents.is_own,
@@ -295,6 +292,48 @@ def _tables(given: Sequence[Record], categories: Iterable[Record]) -> Record:
     }
 
 
+def _categories_of(contents: Contents, tables: Sequence[Record]) -> dict[Label, Record]:
+    """Each class as a COCO category, in the order of the label map.
+
+    `tables` are those of COCO files, which may say more of a class of the same name.
+    """
+    used = {label for label, _, _ in contents.class_uses}
+    names = [*contents.class_names, *sorted(label for label in used if type(label) is str)]
+    numbers = sorted(label for label in used if type(label) is int)
+    labels: list[Label] = list(dict.fromkeys([*names, *numbers]))
+    if None in used:
+        labels.append(None)
+    known: dict[Label, Record] = {}
+    for category_id, category in (pair for own in tables for pair in declared_categories(own)):
+        record = known.setdefault(name_of(category_id, category), {})
+        record.update({k: v for k, v in category.items() if record.get(k) in (None, [], "")})
+    # A named class wants the id that the tables give it, or else the one that most of its objects
+    # have. Where two classes want one id, the earlier wish is granted.
+    places = {label: place for place, label in enumerate(labels)}
+    uses = sorted(contents.class_uses, key=lambda use: (-use[2], places[use[0]], str(use[1])))
+    wishes: list[tuple[Label, Any]] = [(name, known[name]["id"]) for name in names if name in known]
+    wishes += [(label, own) for label, own, _ in uses if type(label) is str]
+    wishes += [(number, number) for number in numbers]
+    ids, taken = {}, set()
+    for label, wish in wishes:
+        if label not in ids and str(wish) not in taken and type(wish) in (int, str):
+            ids[label] = wish
+            taken.add(str(wish))
+    # Where no class has an id, those of a `ClassLabel` keep their indices.
+    start = 0 if contents.class_names else 1
+    free = count(max((own + 1 for own in ids.values() if type(own) is int), default=start))
+    return {
+        label: {
+            **known.get(label, {}),
+            "id": ids[label] if label in ids else next(free),
+            "name": label
+            if type(label) is str
+            else placeholder(None if label is None else str(label)),
+        }
+        for label in labels
+    }
+
+
 def _box_format(copy: LocalCopy, note: Note) -> str:
     """The form of the boxes, judged by a sample from every chunk."""
     evidence = BoxEvidence("", is_coco=copy.contents.is_own)
@@ -318,16 +357,16 @@ def _report_unnamed_classes(
     contents: Contents, categories: dict[Label, Record], path: str, report: Report, note: Note
 ) -> None:
     unnamed = Counter[Label]()
-    for label, _, count in contents.class_uses:
+    for label, _, uses in contents.class_uses:
         if type(label) is not str:
-            unnamed[label] += count
-    for label, count in unnamed.items():
+            unnamed[label] += uses
+    for label, uses in unnamed.items():
         name = categories[label]["name"]
         if not contents.has_classes:
             note(f"The objects have no class, so all are labelled {name!r}.")
             continue
         what = "no class" if label is None else f"the class {label}, which has no name"
-        message = f"{counted(count, 'object')} with {what}, labelled {name!r}"
+        message = f"{counted(uses, 'object')} with {what}, labelled {name!r}"
         report(Problem(Code.UNKNOWN_CATEGORY, path, "" if label is None else str(label), message))
 
 

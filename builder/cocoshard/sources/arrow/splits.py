@@ -5,7 +5,8 @@ Problems and exports need files to speak of, so a split has those of a COCO fold
 """
 
 import posixpath
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,16 +18,15 @@ import pyarrow.compute as pc
 from cocoshard.base.options import SourceOptions
 from cocoshard.base.packed import Indices
 from cocoshard.base.problems import Code, Note, Problem, Report
+from cocoshard.base.split_names import split_name
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record, dump_bytes, id_text, without
 from cocoshard.rows.arrays import ObjectLists, indices, is_list, is_number, to_values
 from cocoshard.rows.columns import Kind, SourceFile, derived_id
 from cocoshard.rows.frames import is_resized
-from cocoshard.sources.arrow.columns import IMAGE_KEYS, json_values, leaf_types
-from cocoshard.sources.arrow.local_copy import (
-    Chunk,
-    Picture,
-)
+from cocoshard.sources.arrow.columns import IMAGE_KEYS, json_values
+from cocoshard.sources.arrow.decoding import unquoted
+from cocoshard.sources.arrow.local_copy import Chunk, Picture
 from cocoshard.sources.arrow.rows import (
     EDITED_MEMBERS,
     ChunkRows,
@@ -35,7 +35,7 @@ from cocoshard.sources.arrow.rows import (
     RecordMaker,
     both_sizes,
     column_values,
-    plain_records,
+    may_be_quoted,
 )
 from cocoshard.sources.boxes import Resized, false_crowds, usual_frame
 from cocoshard.sources.coco.survey import GEOMETRY_KEYS, Findings, Types, id_codes
@@ -59,6 +59,18 @@ _MOST_RESIZED = 1024
 
 def file_path(split: str, kind: Kind = Kind.OBJECT) -> str:
     return f"annotations/{_TASKS[kind]}_{split}.json"
+
+
+def usual_split_names(splits: Iterable[str | None]) -> dict[str | None, str]:
+    """Each split's usual name, such as `validation` for `val`, unless two would have the same."""
+    names = {split: split_name(split or "train") for split in splits}
+    uses = Counter(name.casefold() for split, name in names.items() if split)
+    for split, name in names.items():
+        if split and split != name and uses[name.casefold()] > 1:
+            # With this ending, the name is made safe and is not translated.
+            own = split_name(f"{split}_split")
+            names[split] = own.removesuffix("_split") if split.isalnum() else own
+    return names
 
 
 def image_problem(
@@ -96,10 +108,7 @@ class Split:
         self.images += images
         if len(images) < len(batch):
             batch = batch.take([image.number - chunk.start for image in images])
-        maker, types = (
-            RecordMaker(batch, [image.id for image in images], reading),
-            self._findings.types,
-        )
+        maker, types = RecordMaker(batch, [own.id for own in images], reading), self._findings.types
         types.add_ids("image", maker.image_ids)
         types.extras["image"].add(IMAGE_KEYS, partial(column_values, batch))
         sizes = enumerate(both_sizes(batch) if len(self.resized) < _MOST_RESIZED else ())
@@ -135,9 +144,8 @@ class Split:
             image_id = derived_id(name, picture.digest) >> 1 if given is None else given
             if not picture.digest:
                 named = f"({shown(picture.name or name)}) " if name else ""
-                report(
-                    Code.MISSING_IMAGE, image_id, row, f"{named}is left out: {picture.why_missing}"
-                )
+                fault = f"{named}is left out: {picture.why_missing}"
+                report(Code.MISSING_IMAGE, image_id, row, fault)
                 continue
             copies = 0
             while id_text(image_id) in self._ids:
@@ -180,9 +188,8 @@ class Split:
         def values(key: str) -> list[Any]:
             if key in EDITED_MEMBERS:
                 return [record.get(key) for record in records]
-            return (
-                maker.category_ids(objects) if key == "category_id" else json_values(members[key])
-            )
+            is_class = key == "category_id"
+            return maker.category_ids(objects) if is_class else json_values(members[key])
 
         if column == "segments":
             findings.types.add_ids("segment", ids)
@@ -190,12 +197,11 @@ class Split:
         else:
             findings.types.add_ids("object", ids)
             self.codes[Kind.OBJECT].append(id_codes(ids))
-            shapes = {key: _summary(members[key]) for key in GEOMETRY_KEYS if key in members}
-            if "segmentation" in members and pa.string() in leaf_types(
-                members["segmentation"].type
-            ):
-                masks = plain_records(objects, ["segmentation"])
-                shapes["segmentation"] = [own.get("segmentation") for own in masks]
+            shapes = {
+                key: unquoted(json_values(items)) if may_be_quoted(key, items) else _summary(items)
+                for key, items in members.items()
+                if key in GEOMETRY_KEYS
+            }
             if maker.reading.is_own and _has_rle(objects):
                 shapes["segmentation"] = {"counts": ""}
             findings.add_objects([*keys, *shapes], values, lambda key: dump_bytes(shapes.get(key)))
@@ -211,9 +217,8 @@ class Split:
             names, own = {}, without(tables, ["categories"])
             if kind is not Kind.CAPTION:  # pycocotools fails on captions beside categories.
                 names, own = names_by_id(path, tables, facts, self._report, note), tables
-            file = SourceFile(
-                path, self.name, task, task, frozenset([kind] if total else []), names
-            )
+            usual_for = frozenset([kind] if total else [])
+            file = SourceFile(path, self.name, task, task, usual_for, names)
             annotations = partial(_annotations, rows, kind, counts[:, kind])
             if kind is Kind.OBJECT:
                 sample = list(annotations(np.arange(0, total, sample_step(total))))
@@ -265,7 +270,5 @@ def _has_rle(objects: ObjectLists) -> bool:
     """Whether cocoshard's own columns have any RLE that an edit has put no polygons beside."""
     absent = pa.nulls(len(objects.rows))
     counts, polygons = (objects.members.get(key, absent) for key in ("rle", "segmentation"))
-    pairs = zip(
-        to_values(counts.drop_null()), to_values(polygons.filter(counts.is_valid())), strict=True
-    )
-    return any(own and not outlines for own, outlines in pairs)
+    beside = to_values(polygons.filter(counts.is_valid()))
+    return any(own and not p for own, p in zip(to_values(counts.drop_null()), beside, strict=True))

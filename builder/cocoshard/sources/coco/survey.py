@@ -247,9 +247,7 @@ class Findings:
 @gc_paused()
 def _survey_part(part: _Part, types: Types | None = None) -> Findings:
     findings, of_images = Findings(types or Types()), part.name == "images"
-    for chunk in read_chunks(
-        part.text, part.name, part.span, (LABEL_FILE,) if of_images else _BULKY
-    ):
+    for chunk in read_chunks(*part, (LABEL_FILE,) if of_images else _BULKY):
         findings.columns[f"{part.name} hashes"].append(chunk.hashes)
         (findings.add_images if of_images else findings.add_annotations)(chunk)
     findings.columns[f"{part.name} lengths"].append(part.span.item_ends - part.span.item_starts)

@@ -110,8 +110,7 @@ class KeyIndex:
     """Some of a source's images, by every form in which a table may name them."""
 
     def __init__(self, images: ListedImages, items: Indices) -> None:
-        self._images = images
-        self._items = items
+        self._images, self._items = images, items
 
     def by_id(self, key: str) -> Sequence[int]:
         # A spreadsheet or pandas turns 12 into 12.0, and people pad ids like file names.
@@ -323,6 +322,10 @@ def match_rows(
     def closeness(row: int, item: int) -> tuple[bool, int]:
         return index.closeness(table.keys[row], item)
 
+    def report_row(row: int, code: Code, fault: str) -> None:
+        key = as_unicode(table.keys[row])
+        report(Problem(code, table.name, key, f"line {table.lines[row]}: {shown(key)} {fault}"))
+
     # Most rows mean one image that no other row does. The rest compete by closeness.
     wanted = np.append(matches.only, indices(chain.from_iterable(matches.several.values())))
     is_alone = np.bincount(wanted + 1, minlength=1)[matches.only + 1] == 1
@@ -335,19 +338,17 @@ def match_rows(
                 chosen[item] = row
     for row in map(int, others):
         if not (fits := matches.get(row)):
-            _report_row(
-                table, row, Code.METADATA_UNMATCHED_ROW, "fits no one image; skipped", report
-            )
+            report_row(row, Code.METADATA_UNMATCHED_ROW, "fits no one image; skipped")
         elif (first := chosen[fits[0]]) != row and _differ(table, first, row):
             fault = f"repeats line {table.lines[first]} with other values; skipped"
-            _report_row(table, row, Code.METADATA_REPEATED_KEY, fault, report)
+            report_row(row, Code.METADATA_REPEATED_KEY, fault)
     for row, fits in sorted(matches.several.items()):
         won = [item for item in fits if chosen[item] == row]
         # Roboflow's copies of one upload have different names, and rightly share a row.
         if won[1:] and images.names[won[0]] == images.names[won[1]] and not index.are_one_file(won):
             chosen[won] = -1
             fault = "fits several images of one name; add the folder, or a `split` column"
-            _report_row(table, row, Code.METADATA_UNMATCHED_ROW, fault, report)
+            report_row(row, Code.METADATA_UNMATCHED_ROW, fault)
     return chosen
 
 
@@ -360,11 +361,6 @@ def _narrow_by_split(table: Table, images: ListedImages, matches: Matches) -> No
         if value and (fits := matches.several.get(row)):
             split = exact_meaning(value) or split_name(value)
             matches.put(row, [item for item in fits if images.splits[item] == split] or fits)
-
-
-def _report_row(table: Table, row: int, code: Code, fault: str, report: Report) -> None:
-    key = as_unicode(table.keys[row])
-    report(Problem(code, table.name, key, f"line {table.lines[row]}: {shown(key)} {fault}"))
 
 
 def _differ(table: Table, a: int, b: int) -> bool:

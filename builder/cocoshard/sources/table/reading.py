@@ -3,7 +3,6 @@
 import csv
 import datetime
 import io
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +19,7 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.packed import Indices, Texts, TextSpool, lots
 from cocoshard.base.problems import Note, ignore_note
 from cocoshard.base.text import as_unicode, decode_text, listed, shown
-from cocoshard.base.values import EXACT_FLOAT, dumps, id_text, loads
+from cocoshard.base.values import EXACT_FLOAT, dumps, id_text, levels, loads
 from cocoshard.rows.arrays import indices
 from cocoshard.sources.files.image_names import IMAGE_ENDINGS
 from cocoshard.sources.files.tree import Entry
@@ -209,11 +208,8 @@ def _read_json_lines(text: str, name: str) -> tuple[dict[str, list[Any]], Indice
 
 
 def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.JSON_NESTING):
-        children = (c for v in level for c in (v.values() if type(v) is dict else v))
-        level = [child for child in children if type(child) in (dict, list)]
-    return bool(level)
+    deepest = next(islice(levels(value), limits.JSON_NESTING, None), ())
+    return any(type(item) in (dict, list) for item in deepest)
 
 
 def _read_parquet(data: bytes, name: str) -> tuple[dict[str, list[Any]], Indices]:
@@ -268,10 +264,10 @@ def _read_delimited(
     """
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     delimiter, position = _find_header(text[: 1 << 20], is_key)
-    rows = itertools.islice(_rows(text, delimiter, False, name), position, None)
+    rows = islice(_rows(text, delimiter, False, name), position, None)
     _, header = next(rows, (0, []))
     if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):  # `a, b, c`
-        rows = itertools.islice(_rows(text, delimiter, True, name), position, None)
+        rows = islice(_rows(text, delimiter, True, name), position, None)
         _, header = next(rows, (0, []))
     columns, lines = [TextSpool() for _ in header], [np.zeros(0, np.int64)]
     for lot in lots(_filled(rows, header, delimiter, name)):
@@ -332,15 +328,13 @@ def _find_header(text: str, is_key: Callable[[str], bool]) -> tuple[str, int]:
     ranked = [((False, False, 0, 0), ",", 0)]
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        try:
-            for position, row in enumerate(itertools.islice(reader, _ROWS_SEARCHED)):
+        with suppress(csv.Error):
+            for position, row in enumerate(islice(reader, _ROWS_SEARCHED)):
                 width = sum(1 for cell in row if cell.strip())
                 if any(is_key(cell.strip().strip('"')) for cell in row):
                     ranked.append(((True, width > 1, -position, width), delimiter, position))
                 else:
                     ranked.append(((False, False, width, -position), delimiter, position))
-        except csv.Error:
-            continue
     return max(ranked, key=lambda item: item[0])[1:]
 
 
