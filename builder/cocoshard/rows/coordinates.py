@@ -111,8 +111,10 @@ class ObjectScaler(NamedTuple):
             return () if _are_shares(numbers, readings[0]) else readings[0]
         if any(_are_shares(numbers, axes) for axes in (*readings, _PAIRS)):
             return ()
+        # Pairs of whole numbers may be anything, such as the joints that a skeleton connects.
+        may_be_part = bool(meaning or (length and any(n % 1 for n in numbers)))
         for axes in readings:
-            if any(self._holds(box, bool(meaning)) for box in _extents(numbers, axes)):
+            if any(self._holds(box, may_be_part) for box in _extents(numbers, axes)):
                 return axes
         # An embedding has many negative numbers, and a time or an id is beyond any picture.
         is_signed = len(numbers) > 16 and 4 * sum(n < 0 for n in numbers) > len(numbers)
