@@ -284,7 +284,7 @@ def test_coordinates_under_any_name_are_told_by_where_they_lie(tmp_path):
 
 @pytest.mark.parametrize("value", [[7, 8], [600, 300, 50], [20, 20, 40, 40], {"x": 9, "y": 9}])
 def test_numbers_that_may_be_coordinates_stop_a_shrinking(tmp_path, value):
-    with pytest.raises(cocoshard.CocoshardError, match=r"'1.jpg'.* object 1 .*'other'.*_values"):
+    with pytest.raises(cocoshard.CocoshardError, match=r"1.jpg: .* object 1 .*'other'.*_values"):
         with_members(tmp_path, {"other": value}, max_side=300)
     assert not list(tmp_path.rglob("*.parquet"))
     built = with_members(tmp_path, {"other_values": value}, max_side=300)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cocoshard.base.packed import Indices, Mask
+from cocoshard.base.problems import questions_collected
 from cocoshard.base.progress import progress
 from cocoshard.base.text import counted, listed, shown
 from cocoshard.base.values import Record, same
@@ -17,9 +18,10 @@ from cocoshard.dataset.opening import Dataset
 from cocoshard.dataset.row_hashes import NOT_COMPARED, cell_columns
 from cocoshard.dataset.stored_rows import StoredRows
 from cocoshard.rows.arrays import OBJECT_LISTS, as_type, each_object, rows_of, with_columns
+from cocoshard.rows.coordinates import Scale
 from cocoshard.rows.image_header import has_same_shape
 from cocoshard.rows.pairing import Outline, pair_objects
-from cocoshard.rows.scaling import Scale, scaled
+from cocoshard.rows.scaling import scaled
 
 _NAMING = ["split", "image_id", "file_name", "source_name"]
 _MOST_NAMED = 4
@@ -93,11 +95,13 @@ def _rows(batch: pa.RecordBatch, dataset: Dataset, sizes: Indices) -> list[Recor
     }
     columns = [name for name in OBJECT_LISTS if name in batch.schema.names]
     if scales:
-        batch = with_columns(batch, {n: scaled(batch[n], scales).column() for n in columns})
+        with questions_collected():  # Numbers that may be coordinates are compared as they are.
+            lists = {n: scaled(batch[n], scales, [""] * len(batch)).column() for n in columns}
+        batch = with_columns(batch, lists)
     rows = list(rows_of(batch))
-    for lists in (row[name] for row in rows for name in columns):
-        lists["category"] = [names[label] for label in lists["category"]]
-        lists["bbox"] = _rounded(lists["bbox"])
+    for members in (row[name] for row in rows for name in columns):
+        members["category"] = [names[label] for label in members["category"]]
+        members["bbox"] = _rounded(members["bbox"])
     return rows
 
 

@@ -23,7 +23,7 @@ from cocoshard.rows.pairing import Outline, pair_objects
 # Fewer objects than this may well have been relabelled one by one, and hide no other change.
 _LEAST_OBJECTS = 3
 # It takes these to pair objects, also on a picture that was shrunk.
-_MEMBERS = ("category", "bbox", "area", "extra")
+_MEMBERS = ("id", "category", "bbox", "area", "extra")
 _COLUMNS = ["width", "height", *(f"{name}.{own}" for name in OBJECT_LISTS for own in _MEMBERS)]
 
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import chain, cycle
 from typing import Any, NamedTuple
 
-from cocoshard.base.errors import SourceError
+from cocoshard.base.problems import Code, Problem, ask
 from cocoshard.base.text import shown, words_of
 from cocoshard.base.values import Record
 from cocoshard.rows import rle
@@ -120,12 +120,14 @@ class ObjectScaler(NamedTuple):
         is_signed = len(numbers) > 16 and 4 * sum(n < 0 for n in numbers) > len(numbers)
         if not meaning and (is_signed or max(numbers) > 4 * max(self.scale.old)):
             return ()
-        raise SourceError(
-            f"{shown(self.image)} changes its size, and its object {self.id} has {shown(values)} "
-            f"in {shown(name)}, which may or may not be pixel coordinates. Rename that key in the "
-            "source. One that ends in _points is scaled as x, y, one in _kpts as x, y, v, and one "
-            "in _values stays as it is."
+        message = (
+            f"it changes its size, and its object {self.id} has {shown(values)} in {shown(name)}, "
+            "which may or may not be pixel coordinates. Rename that key in the source. One that "
+            "ends in _points is scaled as x, y, one in _kpts as x, y, v, and one in _values stays "
+            "as it is."
         )
+        ask(Problem(Code.DOUBTFUL_BOX_FORMAT, self.image, "", message))
+        return ()
 
     def _holds(self, extent: Sequence[float], may_be_part: bool) -> bool:
         """Whether an extent lies on the object. Unless it may be a part, it must be as large."""
