@@ -4,7 +4,7 @@ All of it is staged before the commit, so that versions come and go with that on
 `dataset/history.py` reads it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -56,12 +56,16 @@ def with_history(
     last: Dataset | None,
     manifest: Manifest,
     index: pa.Table | None,
+    heal: Callable[[Dataset], Dataset] | None,
     amend: Amend | None,
 ) -> Manifest:
-    """The next manifest, with its versions and their files. Without `index`, no row has changed."""
+    """The next manifest, with its versions and their files. Without `index`, no row has changed.
+
+    Each version goes through `heal`, if damaged shards are whole again, and then through `amend`.
+    """
     if last:
         transaction.lease.take()
-        manifest = _Keeper(transaction, last, manifest).run(index, amend)
+        manifest = _Keeper(transaction, last, manifest, heal).run(index, amend)
     old, spares = ((last and last.manifest.history) or History()).spares, {}
     for kind in (kind for kind in _IRREPLACEABLE if kind in manifest.attachments):
         spare = old.get(kind)
@@ -77,8 +81,15 @@ def with_history(
 class _Keeper:
     """Makes the history of one commit from that of the last."""
 
-    def __init__(self, transaction: Transaction, last: Dataset, manifest: Manifest) -> None:
+    def __init__(
+        self,
+        transaction: Transaction,
+        last: Dataset,
+        manifest: Manifest,
+        heal: Callable[[Dataset], Dataset] | None,
+    ) -> None:
         self._transaction, self._last, self._manifest = transaction, last, manifest
+        self._heal = heal
         self._staying = {file.path for file in manifest.files()}
         self._kept = dict(last.history.entries)
         # The names that the versions need, and the pictures of the shards that were kept just now.
@@ -89,22 +100,13 @@ class _Keeper:
         # Format 2's kept shards, which have their pictures in them.
         self._whole: list[Holder] = []
         self._is_review = False
-        # A damaged file of the last commit's, and the one that now has the same rows.
-        shards = {(shard.split, shard.digest): shard.files for shard in manifest.shards}
-        self._mended = {
-            file: new
-            for shard in last.manifest.shards
-            for form, file in shard.files.items()
-            if not transaction.is_in_place(file)
-            and (new := shards.get((shard.split, shard.digest), {}).get(form))
-        }
 
     def run(self, index: pa.Table | None, amend: Amend | None) -> Manifest:
         previous, damaged = self._last.manifest, self._transaction.damaged
         versions = list(versions_after(previous, self._manifest))
         # Most commits only add the last version, and need not look at the others.
         self._is_review = is_review = bool(
-            amend or damaged or self._mended or not previous.history
+            amend or damaged or self._heal or not previous.history
         ) or (
             len(versions) <= len(previous.versions)
             or any(version.main_format != previous.main_format for version in versions)
@@ -142,11 +144,12 @@ class _Keeper:
         assert dataset is not None
         if not self._last.manifest.history and dataset is not self._last:
             self._whole += dataset.holders()
+        dataset = self._heal(dataset) if self._heal else dataset
         if (dataset := amend(dataset) if amend else dataset) is None:
             return None
-        manifest = _as_kept(dataset.manifest, self._mended)
+        manifest = _as_kept(dataset.manifest)
         # All are stored again or none, since each may be the base of the next.
-        if amend or self._mended or path not in self._kept:
+        if amend or self._heal or path not in self._kept:
             self._put("manifest", path, encode_manifest(manifest))
         self._needed.add(path)
         for kind, file in manifest.attachments.items():
@@ -290,12 +293,12 @@ class _Keeper:
         return Pack(self._stage("pack", blocks()), sum(map(len, found)))
 
 
-def _as_kept(manifest: Manifest, mended: Mapping[File, File]) -> Manifest:
+def _as_kept(manifest: Manifest) -> Manifest:
     """A manifest without its own history, and without the files that can be made again."""
     form = manifest.main_format
     files = (shard.files.get(form) for shard in manifest.shards)
     shards = (
-        replace(shard, files={form: mended.get(file, file)} if file else {})
+        replace(shard, files={form: file} if file else {})
         for shard, file in zip(manifest.shards, files, strict=True)
     )
     attachments = manifest.attachments.items()

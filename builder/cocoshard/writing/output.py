@@ -55,7 +55,7 @@ from cocoshard.storage.locations import is_hub_url, open_store
 from cocoshard.storage.store import BLOCK_BYTES, Store
 from cocoshard.writing.cluster import connected
 from cocoshard.writing.keeping import with_history
-from cocoshard.writing.mending import loss_note, salvaged
+from cocoshard.writing.mending import healing, loss_note, salvaged
 from cocoshard.writing.shards import Written
 from cocoshard.writing.thumbnails import Thumbnails
 
@@ -341,20 +341,27 @@ class Output:
     def _with_history(self, index: pa.Table | None, manifest: Manifest) -> Manifest:
         transaction, amend = self.transaction, None
         with ExitStack() as stack:
+
+            def folder() -> str:
+                staging = paths.staging_folder(transaction.generation)
+                return stack.enter_context(self.store.workspace(staging))
+
             erased = sorted(self.rules.erased - Rules.of(self.last).erased)
             # The rules that a restore brings back have done their work.
             if self.last and erased and not manifest.restored:
                 from cocoshard.writing.erasing import Eraser
 
-                last = self.version(self.last.manifest.generation)
-                staging = paths.staging_folder(transaction.generation)
-                folder = stack.enter_context(self.store.workspace(staging))
-                eraser = Eraser(last, erased, folder, self.settings.allow_loss, self.notes.append)
+                last, allow_loss = (
+                    self.version(self.last.manifest.generation),
+                    self.settings.allow_loss,
+                )
+                eraser = Eraser(last, erased, folder(), allow_loss, self.notes.append)
                 manifest, amend = eraser.next_commit(transaction, manifest), eraser.version
                 self.has_erased = True
             if isinstance(self.store, Overlay):  # A repo has its own, and a dry run needs none.
                 return msgspec.structs.replace(manifest, versions=(), history=None, kept=())
-            return with_history(transaction, self.last, manifest, index, amend)
+            heal = self.last and healing(self.last, manifest, transaction, folder)
+            return with_history(transaction, self.last, manifest, index, heal, amend)
 
     def _attach(self, contents: Contents) -> dict[str, File]:
         attach = self.transaction.attach
