@@ -114,7 +114,7 @@ class _Helper:
             self._requests.write(request)
             self._requests.flush()
             del request
-            while (reply := pickle.load(self._replies))[0] == _ADVANCE and advance:
+            while (reply := self._reply())[0] == _ADVANCE and advance:
                 advance(reply[1])
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             raise CocoshardError(
@@ -125,6 +125,10 @@ class _Helper:
         if reply[0] == _ERROR:
             raise reply[1]
         return reply[1]  # type: ignore[no-any-return]
+
+    def _reply(self) -> Any:
+        # `pickle.load` would wait for the GIL after each 64 KiB, and the helper with it.
+        return pickle.loads(self._replies.read(int.from_bytes(self._replies.read(8), "big")))
 
     def stop(self) -> None:
         self._process.kill()
@@ -140,15 +144,16 @@ def serve(module: str) -> None:
     keep_freed_memory()
     import_module(module)
 
-    def write(data: bytes) -> None:
+    def write(*pieces: bytes) -> None:
         try:
-            replies.write(data)
+            replies.writelines(pieces)
             replies.flush()
         except OSError:
             os._exit(1)  # The parent is gone.
 
     def send(kind: int, value: object) -> None:
-        write(pickle.dumps((kind, value), pickle.HIGHEST_PROTOCOL))
+        data = pickle.dumps((kind, value), pickle.HIGHEST_PROTOCOL)
+        write(len(data).to_bytes(8, "big"), data)
 
     write(b"\n")
     while True:

@@ -15,7 +15,6 @@ from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.split_names import exact_meaning, mentioned_split
 from cocoshard.base.text import as_unicode, counted, listed, shown
 from cocoshard.base.values import Record, id_text
-from cocoshard.base.workers import map_ahead
 from cocoshard.rows.columns import BY_RECORD, Kind
 from cocoshard.rows.frames import Size, is_resized, is_turned, recorded_size
 from cocoshard.rows.records import to_floats
@@ -31,9 +30,9 @@ from cocoshard.sources.boxes import (
 from cocoshard.sources.coco.layout import AnnotationFile, is_annotation_folder
 from cocoshard.sources.coco.survey import GEOMETRY_KEYS, NO_ID, Facts
 from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import Folder, are_local, threads_for
+from cocoshard.sources.files.tree import Folder, are_local
 from cocoshard.sources.image_files import FoundImages
-from cocoshard.sources.labels import header_of, source_format
+from cocoshard.sources.labels import headers_of, source_format
 from cocoshard.sources.table_columns import TABLE_NAMES
 from cocoshard.storage.locations import TAR_SUFFIXES
 
@@ -127,8 +126,7 @@ def _resized_images(file: AnnotationFile, images: FoundImages) -> dict[int, tupl
 
     def among(chosen: Indices) -> Iterator[tuple[int, tuple[Size, Size]]]:
         for lot in np.split(chosen, range(_LOT, len(chosen), _LOT)):
-            entries = list(images.entries.take(items[lot]))
-            headers = map_ahead(header_of, entries, threads_for(entries), lambda own: own.size)
+            headers = headers_of(images.entries.take(items[lot]))
             sizes = map(recorded_size, file.document.images.parsed(lot))
             for position, recorded, header in zip(lot.tolist(), sizes, headers, strict=True):
                 if recorded and header:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import chain, count
+from itertools import count
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,7 +25,7 @@ from cocoshard.base.progress import progress
 from cocoshard.base.split_names import split_order
 from cocoshard.base.text import as_unicode, counted, listed, shown
 from cocoshard.base.values import Record, dump_bytes, loads
-from cocoshard.base.workers import WORTH_HELPERS, current_pool, map_ahead, spread
+from cocoshard.base.workers import WORTH_HELPERS, current_pool, spread
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.columns import derived_id
 from cocoshard.sources.coco.layout import is_annotation_folder
@@ -35,9 +35,9 @@ from cocoshard.sources.files.tree import (
     Entries,
     Entry,
     are_local,
+    ask_for,
     read_entries,
     require_small,
-    threads_for,
 )
 from cocoshard.sources.label_index import ImageIndex, Pairs
 from cocoshard.sources.label_records import LabelledImage, PackedLabels, RecordSpool, shared_folder
@@ -47,6 +47,7 @@ from cocoshard.sources.labels import (
     folder_of,
     given_splits,
     head_of,
+    heads_of,
     keep,
     kept_bytes,
     samples,
@@ -134,24 +135,23 @@ class LabelReader(ABC):
     def in_lots(
         self, read: Callable[[T], Iterable[R]], sizes: Indices, lot_at: Callable[[Indices], T]
     ) -> Iterator[R]:
-        """What `read` gives for each of some files of these sizes, in order and on all cores.
+        """What `read` gives for some files of these sizes, in order and on all cores.
 
         It is given a lot at a time, which `lot_at` makes from positions. Both must pickle.
         """
         # Remote files stay in this process, and need long lots to be fetched side by side.
-        cuts = np.flatnonzero(np.diff(_cut(sizes if self._is_heavy else 0 * sizes))) + 1
-        own = map(lot_at, filter(len, np.split(np.arange(len(sizes)), cuts)))
+        cuts = np.flatnonzero(np.diff(_cut(sizes) // (1 if self._is_heavy else 8))) + 1
+        parts = np.split(np.arange(len(sizes)), cuts) if len(sizes) else []
+        own = map(lot_at, parts)
         results = spread(partial(_listed, read), own) if self._is_heavy else (read(n) for n in own)
         with progress("Reading labels", len(sizes), "file") as advance, closing(results):
-            for done, result in enumerate(chain.from_iterable(results), 1):
-                yield result
-                if not done % 50:
-                    advance(50)
-            advance(len(sizes) % 50)
+            for part, result in zip(parts, results, strict=True):
+                yield from result
+                advance(len(part))
 
     def heads(self, paths: Iterable[str]) -> Iterator[bytes]:
         entries = self.files.entries_of(paths)
-        return self.in_lots(partial(read_each, head_of), entries.sizes, entries.take)
+        return self.in_lots(heads_of, entries.sizes, entries.take)
 
     def bytes_of(self, labels: PackedLabels) -> bytes:
         """The label file that was packed. It is read again only if its copy lacks an image."""
@@ -281,7 +281,7 @@ class FilePerRowReader(LabelReader):
         self,
         parse: Callable[[bytes], T | None],
         finish: Callable[[Entry, bytes, T, Any], R],
-        companions: Callable[[Pairs], Iterable[Any]],
+        companions: Callable[[Pairs], list[Any]],
         small: int,
         limit: int,
     ) -> Iterator[tuple[str, list[str], R]]:
@@ -346,9 +346,13 @@ class _Damaged(NamedTuple):
 def _read_lot(
     parse: Callable[[bytes], T | None],
     finish: Callable[[Entry, bytes, T, Any], R],
-    lot: tuple[Entries, Iterable[Any]],
+    lot: tuple[Entries, list[Any]],
 ) -> Iterator[R | _Damaged | None]:
     entries = list(lot[0])
+    # A label file that is larger than its image may hold it, and is then compared with it.
+    ask_for(
+        [b for a, b in zip(entries, lot[1], strict=True) if type(b) is Entry and b.size < a.size]
+    )
     for entry, data, companion in zip(entries, read_entries(entries), lot[1], strict=True):
         try:
             content = parse(data)
@@ -356,11 +360,6 @@ def _read_lot(
             yield _Damaged(data, str(error))
         else:
             yield None if content is None else finish(entry, data, content, companion)
-
-
-def read_each(read: Callable[[Entry], T], entries: Entries) -> Iterator[T]:
-    """What `read` gives for each entry, in order. Remote files are read side by side."""
-    return map_ahead(read, entries, threads_for(entries), lambda entry: entry.size)
 
 
 @gc_paused()

@@ -7,7 +7,7 @@ which a `RecordSpool` puts in front once all the images and all the classes are 
 import pickle
 import posixpath
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -24,6 +24,7 @@ from cocoshard.base.problems import Code
 from cocoshard.base.process import TempFolder
 from cocoshard.base.text import as_unicode
 from cocoshard.base.values import Record, dump_bytes, loads
+from cocoshard.base.workers import current_pool, map_ahead
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.columns import LABEL_FILE, OBJECT_COLUMNS, PLACES, ROW_COLUMNS
 from cocoshard.rows.shapes import DECLARING_KEYS, box_and_area
@@ -171,30 +172,28 @@ class RecordSpool:
         """COCO's two lists. The ids are by an image's position, and by a class's number."""
         lot_ids = np.split(image_ids[np.asarray(self._positions)], self._ends[1:-1])
 
-        def stored(file: Any) -> Iterator[tuple[Indices, Any]]:
-            with file:
+        start, categories = len(self.image_folder), _digits(category_ids)
+
+        def images(ids: Indices, lines: bytes, paths: list[str]) -> Texts:
+            names = _json_lines([path[start:] for path in paths]).split(b"\n")[:-1]
+            return _completed(lines, file_name=pa.array(names), id=_digits(ids))
+
+        def objects(ids: Indices, lines: bytes, classes: Indices, counts: Indices) -> Texts:
+            own = np.repeat(ids + 1 - (counts.cumsum() - counts), counts) + np.arange(len(classes))
+            owners = _digits(ids).take(np.repeat(np.arange(len(ids)), counts))
+            return _completed(
+                lines, category_id=categories.take(classes), id=_digits(own), image_id=owners
+            )
+
+        def each(complete: Callable[..., Texts], file: Any) -> Iterator[Texts]:
+            with file:  # Arrow and NumPy do the work, so two threads can share it.
                 file.seek(0)
-                yield from ((ids, pickle.load(file)) for ids in lot_ids)
+                stored = ((ids, *pickle.load(file)) for ids in lot_ids)
+                yield from map_ahead(lambda lot: complete(*lot), stored, threads)
 
-        def images() -> Iterator[Texts]:
-            start = len(self.image_folder)
-            for ids, (lines, paths) in stored(self._images):
-                names = _json_lines([path[start:] for path in paths]).split(b"\n")[:-1]
-                yield _completed(lines, file_name=pa.array(names), id=_digits(ids))
-
-        def objects() -> Iterator[Texts]:
-            for ids, (lines, classes, counts) in stored(self._objects):
-                own = np.repeat(ids + 1 - (counts.cumsum() - counts), counts) + np.arange(
-                    len(classes)
-                )
-                yield _completed(
-                    lines,
-                    category_id=_digits(category_ids).take(classes),
-                    id=_digits(own),
-                    image_id=_digits(ids).take(np.repeat(np.arange(len(ids)), counts)),
-                )
-
-        return write_lists(name, {"images": images(), "annotations": objects()}, self._folder)
+        threads = min(2, current_pool().count, len(lot_ids))
+        lists = {"images": each(images, self._images), "annotations": each(objects, self._objects)}
+        return write_lists(name, lists, self._folder)
 
 
 def _digits(numbers: Indices) -> pa.Array:

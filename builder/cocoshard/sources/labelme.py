@@ -388,7 +388,7 @@ def _read_shape(number: int, record: Any) -> _Shape:
     if not id_text(record["label"]).strip():
         raise ValueError("its label is empty")
     points = flatten_numbers(written)
-    if not points or set(map(len, written or ())) != {2} or not sum(map(abs, points)) < 1e12:
+    if not points or set(map(len, written or ())) != {2} or not math.hypot(*points) < 1e12:
         raise ValueError(f"its points {shown(written, 60)} are not pairs of numbers")
     if len(points) < 2 * _POINTS.get(kind, 1):
         raise ValueError(f"it has too few points for a {kind}")

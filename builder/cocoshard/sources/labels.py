@@ -26,10 +26,7 @@ from cocoshard.sources.files.image_names import (
     folded,
 )
 from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import (
-    Entry,
-    Folder,
-)
+from cocoshard.sources.files.tree import Entries, Entry, Folder, read_each
 
 # The table that has the format's name, and copies of the files that belong to no row. The copy of
 # an image's own label file is in its record, under `LABEL_FILE`. An export gives them all back.
@@ -148,6 +145,14 @@ def head_of(entry: Entry) -> bytes:
         return volume.store.read(volume.inner(entry), 0, _HEAD_BYTES)
     is_small = entry.size <= limits.LABEL_BYTES
     return (entry.read() if is_small else next(volume.blocks(entry), b""))[:_HEAD_BYTES]
+
+
+def heads_of(entries: Entries) -> Iterator[bytes]:
+    return read_each(head_of, entries, _HEAD_BYTES)
+
+
+def headers_of(images: Entries) -> Iterator[Header | None]:
+    return read_each(header_of, images, _HEAD_BYTES)
 
 
 def lines_of(data: bytes) -> list[str]:

@@ -6,7 +6,6 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import pyarrow.compute as pc
 
 from cocoshard.base import limits
 from cocoshard.base.errors import NoRowsError, SourceError
-from cocoshard.base.packed import Indices, Mask, Texts, lots
+from cocoshard.base.packed import Indices, Mask, Texts, TextSpool, lots, unload
 from cocoshard.base.problems import Code, Note, Report
 from cocoshard.base.split_names import split_name
 from cocoshard.base.text import counted, shown, words_of
@@ -24,12 +23,10 @@ from cocoshard.base.values import Record
 from cocoshard.rows.arrays import indices
 from cocoshard.sources.files.image_names import as_prefix
 from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import Entries, read_entries, require_small
+from cocoshard.sources.files.tree import read_entries, require_small
 from cocoshard.sources.label_index import ImageIndex
 from cocoshard.sources.label_reader import LabelReader
-from cocoshard.sources.label_records import (
-    LabelledImage,
-)
+from cocoshard.sources.label_records import LabelledImage
 from cocoshard.sources.labels import (
     NAMES_FILE,
     chosen_files,
@@ -42,14 +39,8 @@ from cocoshard.sources.labels import (
     without_ending,
 )
 from cocoshard.sources.unread import MASKS, may_be_labels, unread_files
-from cocoshard.sources.yolo_config import (
-    categories_of,
-    divide,
-    find_configs,
-    names_files,
-    names_in,
-)
-from cocoshard.sources.yolo_files import LONG, LabelText, LabelTexts, Packer
+from cocoshard.sources.yolo_config import categories_of, divide, find_configs, names_files, names_in
+from cocoshard.sources.yolo_files import LONG, PLAIN, Lot, Packer, read_texts
 from cocoshard.sources.yolo_rows import Reading, choose_reading, looks_like_labels, parse_rows
 
 _LABELS = ("labels", "Labels")
@@ -182,33 +173,39 @@ class YoloReader(LabelReader):
         self._report_left_out(images)
         is_kept = self._undoubted(images, splits)
         images, splits = images[is_kept], splits[is_kept]
-        # The label files wait here until all have been seen, since any may decide their reading.
-        with SpooledTemporaryFile(1 << 22) as spool:
-            texts = LabelTexts(self, self._labels[images], spool)
-            named = frozenset(number for number, name in self._config.names.items() if name)
-            packer = Packer(
-                self._reading(texts), self.listing.options.exif, named, self._most_classes
-            )
+        # The label files wait, since any may decide their reading. The first item stands for none.
+        labels, spool, forms = self._labels[images], TextSpool(), array("b", [PLAIN])
+        entries = self.files.entries.take(labels[labels >= 0])
+        spool.add([""])
+        for contents, own in self.in_lots(read_texts, entries.sizes, entries.take):
+            spool.add(contents)
+            forms.extend(own)
+        texts, files = spool.finish(), Texts.joined([Texts.of([""]), entries.paths])
+        places = np.cumsum(labels >= 0) * (labels >= 0)
+        reading = self._reading(files, texts, np.flatnonzero(np.asarray(forms) == LONG))
+        named = frozenset(number for number, name in self._config.names.items() if name)
+        packer = Packer(reading, self.listing.options.exif, named, self._most_classes)
 
-            def lot_at(at: Indices) -> tuple[Entries, list[LabelText]]:
-                return self.files.entries.take(self._images[images[at]]), texts.read(at)
+        def lot_at(at: Indices) -> Lot:
+            unload()
+            pictures, own = self.files.entries.take(self._images[images[at]]), places[at]
+            return Lot(pictures, files.take(own), texts.take(own), np.asarray(forms)[own].tolist())
 
-            results = self.in_lots(packer.pack, texts.sizes, lot_at)
-            paths = self.index.paths.take(images)
-            for image, split, (packed, unnamed) in zip(paths, splits, results, strict=True):
-                for label, line in unnamed:
-                    self._unnamed[label] += 1
-                    self._first_uses.setdefault(label, (packed.path, line))
-                yield LabelledImage(image, split or None, packed)
+        results = self.in_lots(packer.pack, texts.lengths()[places], lot_at)
+        paths = self.index.paths.take(images)
+        for image, split, (packed, unnamed) in zip(paths, splits, results, strict=True):
+            for label, line in unnamed:
+                self._unnamed[label] += 1
+                self._first_uses.setdefault(label, (packed.path, line))
+            yield LabelledImage(image, split or None, packed)
 
-    def _reading(self, texts: LabelTexts) -> Reading:
-        """The source's reading, by the rows of files that have more than boxes."""
-        files, shape = np.flatnonzero(texts.forms == LONG), self._config.keypoints
-        judged = (texts.read(at)[0] for at in files[:: len(files) // _JUDGED_FILES + 1, None])
-        rows = (parse_rows(path, data, self._most_classes)[0] for path, data, _ in judged)
+    def _reading(self, files: Texts, texts: Texts, long: Indices) -> Reading:
+        """The source's reading, by the rows of the `long` files, which have more than boxes."""
+        judged, shape = long[:: len(long) // _JUDGED_FILES + 1].tolist(), self._config.keypoints
+        rows = (parse_rows(files[n], texts.array[n].as_py(), self._most_classes)[0] for n in judged)
         longer = [row for own in rows for row in own if row.numbers[4:]]
         reading = choose_reading(longer, shape)
-        if reading.refusal and 2 * len(files) > np.count_nonzero(texts.sizes):
+        if reading.refusal and 2 * len(long) > np.count_nonzero(texts.lengths()):
             raise SourceError(f"Most files have rows like {longer[0]}: {reading.refusal}.")
         if reading.first:
             self.note(f"Rows like {longer[0]} were read with a {reading.first} after the class.")

@@ -1,23 +1,19 @@
 """YOLO's label files, which any core reads, and then packs by their images' sizes."""
 
 import re
-from array import array
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import IO, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
 from cocoshard.base.options import Exif
-from cocoshard.base.packed import Indices, Texts, lots
+from cocoshard.base.packed import Texts
 from cocoshard.sources.files.tree import Entries, read_entries
-from cocoshard.sources.label_reader import LabelReader, read_each
 from cocoshard.sources.label_records import Fault, Labels, PackedLabels, image_line, pack
-from cocoshard.sources.labels import Size, header_of, keep, labelled_size, lines_of
+from cocoshard.sources.labels import Size, headers_of, keep, labelled_size, lines_of
 from cocoshard.sources.yolo_rows import Reading, parse_rows
-from cocoshard.storage.faults import explained
 
 # Each line is a class and a box of shares, as nearly every tool writes them.
 _PLAIN = r"^((0|[1-9]\d{0,8})( (0\.\d+|1\.0+)){4}(\r?\n|$))*$"
@@ -28,33 +24,23 @@ _ENCODER = msgspec.json.Encoder()
 PLAIN, SHORT, LONG = range(3)
 
 
-# A label file's path or "", its bytes, and what its lines are.
-LabelText: TypeAlias = tuple[str, bytes, int]
+class Lot(NamedTuple):
+    """Some images, and the path, the bytes and the form of each one's label file."""
+
+    images: Entries
+    paths: Texts
+    contents: Texts
+    forms: list[int]
 
 
-class LabelTexts:
-    """Some images' label files, which are read once, into a spool."""
-
-    def __init__(self, reader: LabelReader, labels: Indices, spool: IO[bytes]) -> None:
-        """`labels` has the position of each image's label file in the reader's files, or -1."""
-        self._files, self._labels, self._spool = reader.files, labels, spool
-        entries, forms = reader.files.entries.take(labels[labels >= 0]), array("b")
-        for lot in lots(reader.in_lots(_with_forms, entries.sizes, entries.take), 256):
-            forms.extend(form for _, form in lot)
-            with explained("write", "the temporary folder"):
-                spool.write(b"".join(data for data, _ in lot))
-        self.sizes, self.forms = np.zeros(len(labels), np.int64), np.full(len(labels), PLAIN)
-        self.sizes[labels >= 0], self.forms[labels >= 0] = entries.sizes, forms
-        self._starts = self.sizes.cumsum() - self.sizes
-
-    def read(self, positions: Indices) -> list[LabelText]:
-        """The label files of some images that follow one another."""
-        labels, read = self._labels[positions], self._spool.read
-        paths = iter(self._files.paths_at(labels[labels >= 0]))
-        self._spool.seek(int(self._starts[positions[0]]))
-        columns = (own.tolist() for own in (labels, self.sizes[positions], self.forms[positions]))
-        triples = zip(*columns, strict=True)
-        return [("" if n < 0 else next(paths), read(size), form) for n, size, form in triples]
+def read_texts(entries: Entries) -> Iterator[tuple[Texts, list[int]]]:
+    """Some label files' bytes, and what the lines of each are, as one item."""
+    texts = Texts(pa.array(contents := list(read_entries(entries)), pa.large_binary()))
+    forms = [
+        PLAIN if is_plain else LONG if any(map(_LONG_ROW.match, lines_of(data))) else SHORT
+        for data, is_plain in zip(contents, texts.matches(_PLAIN).tolist(), strict=True)
+    ]
+    yield texts, forms
 
 
 class Packer(NamedTuple):
@@ -66,11 +52,10 @@ class Packer(NamedTuple):
     named: frozenset[int]
     most_classes: int
 
-    def pack(
-        self, lot: tuple[Entries, list[LabelText]]
-    ) -> Iterator[tuple[PackedLabels, list[tuple[int, int]]]]:
+    def pack(self, lot: Lot) -> Iterator[tuple[PackedLabels, list[tuple[int, int]]]]:
         """Each image's labels, and the class and the line of each object of an unnamed class."""
-        for header, (path, data, form) in zip(read_each(header_of, lot[0]), lot[1], strict=True):
+        columns = headers_of(lot.images), lot.paths, lot.contents.array.to_pylist(), lot.forms
+        for header, path, data, form in zip(*columns, strict=True):
             label_file = keep(path, data) if path else {}
             if header is None:  # Reading its row will report it, with the cause.
                 yield pack(path, label_file, Labels()), []
@@ -107,17 +92,6 @@ class Packer(NamedTuple):
             objects.append(found)
             lines.append(line)
         return Labels({}, objects, sorted(faults)), lines
-
-
-def _with_forms(entries: Entries) -> Iterator[tuple[bytes, int]]:
-    """Each label file's bytes, and what its lines are."""
-    contents = list(read_entries(entries))
-    are_plain = Texts(pa.array(contents, pa.large_binary())).matches(_PLAIN).tolist()
-    for data, is_plain in zip(contents, are_plain, strict=True):
-        if is_plain:
-            yield data, PLAIN
-        else:
-            yield data, LONG if any(map(_LONG_ROW.match, lines_of(data))) else SHORT
 
 
 class _Box(msgspec.Struct, gc=False):

@@ -4,15 +4,20 @@ An `Entry` is one file, and `Entries` are many as columns. `Files` looks them up
 without a Python object for each of a million. A `Tree` is the files that can be part of a source.
 """
 
+import io
+import os
 import posixpath
 import re
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import chain
 from operator import or_
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -35,6 +40,8 @@ from cocoshard.base.workers import map_ahead
 from cocoshard.storage.local import INODE, LocalStore
 from cocoshard.storage.store import BLOCK_BYTES, UNSTAMPED, Stat, Store
 
+T = TypeVar("T")
+
 OUTPUT_FOLDER = ".cocoshard"
 IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.parquet")
 EXPORT_RECEIPT = ".cocoshard-export.json"
@@ -55,6 +62,10 @@ _OUTPUT_FILE = re.compile(
 _ANY_CASE = 0x202020
 # So many files are listed before any is looked at.
 _LISTED = 2000
+# A disk is asked for so many files at once, and for so much of each.
+_ASKED_FILES, _ASKED_BYTES = 48, 1 << 18
+# How much this process had read from disks when `ask_for` last looked.
+_blocks_read = 0
 
 
 class Entry(NamedTuple):
@@ -180,19 +191,19 @@ def _as_columns(entries: list[Entry]) -> Entries:
     paths, sizes, stamps, own_volumes, addresses = zip(*entries, strict=True)
     volumes = {volume: number for number, volume in enumerate(dict.fromkeys(own_volumes))}
     numbers = np.fromiter(map(volumes.__getitem__, own_volumes), np.int32)
-    return _entries(paths, sizes, stamps, Texts.of(addresses), numbers, tuple(volumes))
+    return _entries(paths, sizes, stamps, addresses, numbers, tuple(volumes))
 
 
 def _entries(
     paths: Sequence[str],
     sizes: Sequence[int],
     stamps: Sequence[str],
-    addresses: Texts,
+    addresses: Sequence[str],
     numbers: npt.NDArray[np.int32],
     volumes: tuple[Volume, ...],
 ) -> Entries:
     keys = np.fromiter(_keys(zip(paths, sizes, stamps, strict=True)), np.uint64)
-    texts = Texts.of(paths), Texts.of(stamps), addresses
+    texts = Texts.of(paths), Texts.of(stamps), Texts.of(addresses)
     return Entries(*texts, np.array(sizes, np.int64), keys, numbers, volumes)
 
 
@@ -209,9 +220,36 @@ def threads_for(entries: Sequence[Entry]) -> int:
     return max((volume.store.threads for volume in _volumes(entries)), default=1)
 
 
+def read_each(
+    read: Callable[[Entry], T], entries: Sequence[Entry], wanted: int = _ASKED_BYTES
+) -> Iterator[T]:
+    """What `read` makes of each file, in order, where it reads at least the first `wanted` bytes.
+
+    Remote files are fetched side by side, and a disk is asked for many at once.
+    """
+    asked = chain.from_iterable(ask_for(lot, wanted) for lot in lots(entries, _ASKED_FILES))
+    return map_ahead(read, asked, threads_for(entries), lambda entry: entry.size)
+
+
 def read_entries(entries: Sequence[Entry]) -> Iterator[bytes]:
-    """Each file's bytes in order; remote ones are fetched concurrently."""
-    return map_ahead(Entry.read, entries, threads_for(entries), lambda entry: entry.size)
+    return read_each(Entry.read, entries)
+
+
+def ask_for(entries: list[Entry], wanted: int = _ASKED_BYTES) -> list[Entry]:
+    """The same files. If the last ones came from a disk, Linux is told to fetch these at once.
+
+    Small files then come in a third of the time, and those in the system's cache cost no more.
+    """
+    global _blocks_read
+    if sys.platform == "linux":
+        import resource
+
+        before, _blocks_read = _blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        for entry in entries if before != _blocks_read else ():
+            if isinstance(entry.volume, Folder) and (path := entry.volume.local_path(entry)):
+                with suppress(OSError), io.FileIO(path) as file:  # Reading it will say why.
+                    os.posix_fadvise(file.fileno(), 0, wanted, os.POSIX_FADV_WILLNEED)
+    return entries
 
 
 def are_local(entries: Iterable[Entry]) -> bool:
@@ -354,42 +392,38 @@ class Folder:
 
         `unreadable` gets the paths that could not be listed, with the reason.
         """
-        mount, odd_keys = self.mount, dict[str, Stat]()
+        mount = self.mount
 
         def stepped_over(path: str, why: str) -> None:
             if not is_junk_folder(posixpath.basename(path)):
                 unreadable[mount + path] = why
 
-        def walk() -> Iterator[Entries]:
-            for lot in lots(self.store.walk_source(self._may_hold_source, stepped_over), _LISTED):
-                if odd := {path: stat for path, stat in lot if "//" in path or path[0] == "/"}:
-                    odd_keys.update(odd)
-                    if not (lot := [pair for pair in lot if pair[0] not in odd]):
-                        continue
-                sizes, stamps = zip(*(stat for _, stat in lot), strict=True)
-                paths, numbers = [mount + path for path, _ in lot], np.zeros(len(lot), np.int32)
-                seen(
-                    own := _entries(
-                        paths, sizes, stamps, Texts.of([""] * len(lot)), numbers, (self,)
-                    )
-                )
-                yield own
+        def packed(lot: list[tuple[str, Stat]]) -> Entries:
+            keys, stats = zip(*lot, strict=True)
+            sizes, stamps = zip(*stats, strict=True)
+            paths, numbers = [mount + key for key in keys], np.zeros(len(lot), np.int32)
+            own = _entries(paths, sizes, stamps, [""] * len(lot), numbers, (self,))
+            seen(own)
+            return own
 
-        entries, others = Entries.joined(walk()), dict[str, Entry]()
+        files = self.store.walk_source(self._may_hold_source, stepped_over)
+        every = Entries.joined(map(packed, lots(files, _LISTED)))
+        if not (is_odd := every.paths.containing("//") | every.paths.starting_with("/")).any():
+            return every
+        entries, others = every.take(np.flatnonzero(~is_odd)), dict[str, Entry]()
         # A key with `//` stands where a download would put it, unless another file does.
-        for key, stat in odd_keys.items():
-            path = mount + "/".join(filter(None, key.split("/")))
+        for odd in every.take(np.flatnonzero(is_odd)):
+            path = "/".join(filter(None, odd.path.split("/")))
             if taken := entries.paths.lookup.positions(path):
                 first = entries[taken[0]]
             else:
-                first = others.setdefault(path, Entry(path, *stat, self, key))
-            if (first.size, first.stamp) != stat:
+                first = others.setdefault(path, odd._replace(path=path, address=self.inner(odd)))
+            if (first.size, first.stamp) != (odd.size, odd.stamp):
                 raise SourceError(
-                    f"{self.store.locate(key)} and another file there are both "
-                    f"{path[len(mount) :]} but for repeated slashes, and may differ. Remove the "
-                    "one that is not meant."
+                    f"{odd.location} and another file there are both {path[len(mount) :]} but for "
+                    "repeated slashes, and may differ. Remove the one that is not meant."
                 )
-        return Entries.joined([entries, Entries.of(others.values())]) if others else entries
+        return Entries.joined([entries, Entries.of(others.values())])
 
     def entry(self, name: str) -> Entry | None:
         stat = self.store.stat(name)
