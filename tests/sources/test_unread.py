@@ -93,3 +93,24 @@ def test_other_files_are_no_problem(tmp_path):
     others |= {"results.json": [{"image_id": 1}], "depth/1.png": PNG, "labels/logo.png": PNG}
     others |= {"scores.csv": "a,b\n1,2\n"}
     assert build_files(tmp_path, COCO | others).problems == []
+
+
+@pytest.mark.parametrize("choice", ["data.yaml", "labels"])
+def test_naming_a_yaml_or_a_folder_hides_no_labels(tmp_path, choice):
+    files = pictures("images/train/1.jpg", "images/val/2.jpg") | {"labels/train/1.txt": ROW}
+    files |= {"labels/val/2.xml": CVAT, "data.yaml": "names: [cat]\ntrain: images/train"}
+    built = build_files(tmp_path, files, annotations=choice)
+    assert ("unread-file", "labels/val/2.xml") in built.codes
+
+
+def test_a_folder_of_annotations_leaves_out_only_what_is_not_in_it(tmp_path):
+    files = COCO | {"test/cvat.xml": CVAT, "old/a.xml": CVAT}
+    assert build_files(tmp_path, files, annotations="test").codes == [
+        ("unread-file", "test/cvat.xml")
+    ]
+
+
+def test_a_folder_for_one_split_leaves_out_the_others(tmp_path):
+    files = {f"json/{split}.json": coco([image(1)]) for split in ("train", "val")}
+    built = build_files(tmp_path, files | pictures("1.jpg"), annotations="train=json")
+    assert (built.result.rows, built.problems) == ({"train": 1}, [])

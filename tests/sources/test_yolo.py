@@ -466,6 +466,47 @@ def test_an_identity_or_a_score_before_the_box(tmp_path, field, values):
     assert (built.objects["bbox"], built.objects[field]) == (near([BOX, BOX]), values)
 
 
+def ending_in(*numbers):
+    return "".join(f"{ROW[:-1]} {number}\n" for number in numbers)
+
+
+@pytest.mark.parametrize(
+    ("files", "doubt", "field"),
+    [
+        ([[37, 112], [64]], "a track id or an angle", "track_id"),
+        ([[37]] * 3, "a track id or an angle", "track_id"),
+        ([[1], [1]], "a confidence or a track id", "track_id"),
+        ([[0, 1]], "a confidence or a track id", "score"),
+    ],
+)
+def test_a_last_number_in_doubt_stops_until_the_yaml_says(tmp_path, files, doubt, field):
+    texts = [ending_in(*own) for own in files]
+    with pytest.raises(cocoshard.CocoshardError, match=f"a.txt, line 1 .*{doubt}.*last_number"):
+        several(tmp_path, *texts)
+    built = several(tmp_path, *texts, yaml=f"last_number: {field}").gives_back()
+    assert [built.by_name[name][field] for name in sorted(built.by_name)] == files
+
+
+@pytest.mark.parametrize(
+    ("files", "field"),
+    [
+        ([[37, 112, 64]] * 7, "track_id"),
+        ([list(range(1, 22))], "track_id"),
+        ([[37, 512]], "track_id"),
+        ([[1, 1]], "score"),
+        ([[1.0], [1.0]], "score"),
+    ],
+)
+def test_a_last_number_that_the_source_settles(tmp_path, files, field):
+    built = several(tmp_path, *(ending_in(*own) for own in files))
+    assert [built.by_name[name][field] for name in sorted(built.by_name)] == files
+
+
+def test_last_number_names_a_field(tmp_path):
+    with pytest.raises(cocoshard.CocoshardError, match="`last_number` must be score or track_id"):
+        several(tmp_path, ending_in(37), yaml=NAMES + "last_number: angle")
+
+
 def test_ids_of_one_file_are_read_as_those_of_the_others(tmp_path):
     built = several(tmp_path, f"{ROW[:-1]} 1\n", f"{ROW[:-1]} 7\n")
     assert [built.by_name[name]["track_id"] for name in ("a.jpg", "b.jpg")] == [[1], [7]]

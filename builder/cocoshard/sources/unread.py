@@ -14,13 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cocoshard.base.errors import CocoshardError, SourceError
+from cocoshard.base.options import SplitPath
 from cocoshard.base.packed import Mask, Texts, lots
 from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.split_names import listed_split, mentioned_split
 from cocoshard.base.text import as_unicode, counted, listed, words_of
 from cocoshard.base.workers import map_ahead
-from cocoshard.sources.files.image_names import derived_folder, is_specific
-from cocoshard.sources.files.listing import Listing
+from cocoshard.sources.files.image_names import as_prefix, derived_folder, is_specific
+from cocoshard.sources.files.listing import CONFIG_ENDINGS, Listing
 from cocoshard.sources.files.tree import Entry, Files, threads_for
 from cocoshard.sources.image_files import FoundImages
 from cocoshard.sources.labels import ENDINGS, head_of, stem_key, without_ending
@@ -181,6 +182,12 @@ def _has_other_images(listing: Listing, images: FoundImages) -> bool:
     return not all(derived_folder(folder.split("/"), ()) for folder in others)
 
 
+def _names(folder: SplitPath, path: str) -> bool:
+    """Whether a folder of `--annotations` stands for a file. With a split, not for another's."""
+    is_inside = path.startswith(as_prefix(folder.path))
+    return is_inside and (not folder.split or mentioned_split(path) in (None, folder.split))
+
+
 def report_unread(
     listing: Listing,
     used: Iterable[Collection[str]],
@@ -189,10 +196,15 @@ def report_unread(
     note: Note,
 ) -> None:
     """Name what was not read. Stop if it is a format that has more images, and none was chosen."""
-    if listing.annotations:
-        return
     rows, chosen, aside = int(images.has_file.sum()), listing.options.source_format, []
+    # `--annotations` leaves out what it does not name, but a YAML names no label file.
+    named = [item for item in listing.annotations if not item.path.lower().endswith(CONFIG_ENDINGS)]
+    if listing.annotations and not named:
+        chosen = chosen or "yolo"
+    elif named and all(item.path in listing.tree.files for item in named):
+        return
     for kind, paths in unread_files(listing, used).items():
+        paths = [path for path in paths if not named or any(_names(own, path) for own in named)]
         if kind is MASKS:  # A row's own image is no mask, whatever it is called.
             is_own = images.entries.paths.lookup.find(Texts.of(paths)) >= 0
             paths = list(compress(paths, ~is_own))

@@ -204,7 +204,7 @@ class YoloReader(LabelReader):
         judged, shape = long[:: len(long) // _JUDGED_FILES + 1].tolist(), self._config.keypoints
         rows = (parse_rows(files[n], texts.array[n].as_py(), self._most_classes)[0] for n in judged)
         longer = [row for own in rows for row in own if row.numbers[4:]]
-        reading = choose_reading(longer, shape)
+        reading = choose_reading(longer, shape, self._config.last_number)
         if reading.refusal and 2 * len(long) > np.count_nonzero(texts.lengths()):
             raise SourceError(f"Most files have rows like {longer[0]}: {reading.refusal}.")
         if reading.first:

@@ -29,7 +29,7 @@ from cocoshard.base.values import Record
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.labels import placeholder
 from cocoshard.sources.files.image_names import TailIndex, as_prefix, folded, holds_derived
-from cocoshard.sources.files.listing import Listing
+from cocoshard.sources.files.listing import CONFIG_ENDINGS, Listing
 from cocoshard.sources.files.tree import path_parts, require_small
 from cocoshard.sources.label_index import ImageIndex
 from cocoshard.sources.labels import (
@@ -44,13 +44,12 @@ from cocoshard.sources.labels import (
     with_parents,
 )
 
-CONFIG_ENDINGS = (".yaml", ".yml", ".data")
 # Keys of a YAML or a `.data` file that are not splits.
 _SETTINGS = frozenset(
     "path names nc classes download backup eval results top kpt_shape kpt_names flip_idx "
-    "channels roboflow yaml_file minival label_mapping".split()
+    "channels roboflow yaml_file minival label_mapping last_number".split()
 )
-_DATASET_KEY = re.compile(r"""^[\s{"']*(names|train)["']?\s*[:=]""", re.MULTILINE | re.IGNORECASE)
+_DATASET_KEY = re.compile(r"""(?im)^[\s{"']*(names|train|kpt_shape|last_number)["']?\s*[:=]""")
 _OTHER_KEY = re.compile(r"^(epochs|backbone|stride)\s*:", re.MULTILINE)
 _LIST_ENDINGS = (".txt", ".list")
 _OTHER_TASK = re.compile(r"ImageSets/(?!Main/)[^/]+/", re.IGNORECASE)
@@ -74,6 +73,8 @@ class Config:
     flips: list[int] | None = None
     keypoint_names: Record = field(default_factory=dict)
     channels: int | None = None
+    # The field that one more number after a row's shape is.
+    last_number: str = ""
 
 
 def _text_of(listing: Listing, path: str) -> str:
@@ -88,7 +89,7 @@ def find_configs(listing: Listing) -> Iterator[Config]:
         entry = listing.tree.files[path]
         head = head_of(entry).replace(b"\0", b"").replace(b"\r", b"\n").decode("ascii", "ignore")
         keys = {key.lower() for key in _DATASET_KEY.findall(head)}
-        if keys and (len(keys) == 2 or not _OTHER_KEY.search(head)):
+        if keys and ({"names", "train"} <= keys or not _OTHER_KEY.search(head)):
             require_small([entry], limits.YAML_BYTES)
             parse = _parse_darknet if path.lower().endswith(".data") else _parse_yaml
             if config := parse(path, _text_of(listing, path)):
@@ -113,11 +114,14 @@ def _parse_yaml(path: str, text: str) -> Config | None:
         raise SourceError(f"{path} is not valid YAML ({why}). Mend it.") from None
     members = documents[0] if documents and type(documents[0]) is dict else {}
     splits, names = _splits(members), members.get("names")
-    if not (splits or names):
+    if not (splits or names or members.keys() & {"kpt_shape", "last_number"}):
         return None
     root, count = members.get("path"), _whole(members.get("nc")) or 0
     config = Config(path, splits, root if type(root) is str else "", class_count=count)
     config.channels = _whole(members.get("channels"))
+    config.last_number = members.get("last_number", "")
+    if config.last_number not in ("", "score", "track_id"):
+        raise SourceError(f"{path}: `last_number` must be score or track_id. Mend it.")
     if type(names) is str:
         config.names_file = "" if names in _NOTHING else names
     elif names:

@@ -17,14 +17,8 @@ from cocoshard.base.errors import SourceError
 from cocoshard.base.text import shown
 from cocoshard.base.values import Record
 from cocoshard.rows.shapes import count_labelled
-from cocoshard.sources.label_records import (
-    Fault,
-    outlined,
-)
-from cocoshard.sources.labels import (
-    Size,
-    lines_of,
-)
+from cocoshard.sources.label_records import Fault, outlined
+from cocoshard.sources.labels import Size, lines_of
 
 # A rotated box's corners may lie well outside the image, but no share is this large.
 _MOST_SHARE = 2.0
@@ -38,6 +32,17 @@ _ANGLE = (
     "its box is followed by what seems to be an angle, whose unit and direction no file states; "
     "write each rotated box as its four corners, as Ultralytics does"
 )
+_IN_DOUBT = (
+    "its last number may be {}, and nothing settles which; say so in the dataset's YAML, with {}"
+)
+_SCORE_OR_ID = _IN_DOUBT.format(
+    "a confidence or a track id", "`last_number: score` or `last_number: track_id`"
+)
+_ID_OR_ANGLE = _IN_DOUBT.format(
+    "a track id or an angle", "`last_number: track_id`, or write rotated boxes as four corners"
+)
+# If angles would have repeated within a file this often and these numbers never do, they are ids.
+_TELLING_REPEATS = 5
 
 
 class Row(NamedTuple):
@@ -136,30 +141,33 @@ class Reading:
         return found
 
 
-def choose_reading(rows: Sequence[Row], kpt_shape: tuple[int, int] | None) -> Reading:
-    """The reading that fits these rows, each of which has more than a box."""
+def choose_reading(rows: Sequence[Row], kpt_shape: tuple[int, int] | None, last: str) -> Reading:
+    """The reading that fits these rows, each of which has more than a box.
+
+    `kpt_shape` and `last`, the field of one more number, are what the source's YAML says.
+    """
     if not rows:
         return Reading(keypoints=kpt_shape)
     if first := _first_field(rows):
         rest = [row._replace(numbers=row.numbers[1:]) for row in rows if len(row.numbers) > 5]
-        return replace(choose_reading(rest, kpt_shape), first=first)
+        return replace(choose_reading(rest, kpt_shape, last), first=first)
     if kpt_shape:
-        return _with_last(Reading(keypoints=kpt_shape), rows)
+        return _with_last(Reading(keypoints=kpt_shape), rows, last)
     if _share(rows, _holds_boxes) > 0.5:
         return Reading(refusal=_SEVERAL_BOXES)
     if _share(rows, lambda row: _has_visibilities(row.numbers)) > 0.5:
         return Reading(keypoints=(0, 3))
     if shape := _keypoint_shape(rows):
-        return _with_last(Reading(keypoints=shape), rows)
+        return _with_last(Reading(keypoints=shape), rows, last)
     even = [row.numbers for row in rows if len(row.numbers) % 2 == 0]
     if _are_tracked(even):
-        return _with_last(Reading(is_tracked=True), rows)
+        return _with_last(Reading(is_tracked=True), rows, last)
     if _share(rows, lambda row: len(row.numbers) == 6) >= _NEARLY_ALL and _are_angles(
         n[4] for n in even if _is_box(n) and _is_score(n[5])
     ):
         return Reading(refusal=_ANGLE)
     odd = [len(row.numbers) % 2 for row in rows if len(row.numbers) > 5]
-    return _with_last(Reading(polygons_have_last=2 * sum(odd) >= len(odd)), rows)
+    return _with_last(Reading(polygons_have_last=2 * sum(odd) >= len(odd)), rows, last)
 
 
 def _share(rows: Sequence[Row], fits: Callable[[Row], bool]) -> float:
@@ -287,25 +295,47 @@ def _are_angles(numbers: Iterable[float]) -> bool:
     return sum(fits) < 0.9 * len(fits)
 
 
-def _with_last(reading: Reading, rows: Sequence[Row]) -> Reading:
+def _with_last(reading: Reading, rows: Sequence[Row], given: str) -> Reading:
     """The reading, with the field that one more number after the shape is."""
+    if given:
+        return replace(reading, last=given)
     (points, step), count = reading.keypoints or (0, 0), len(rows)
     if points:
         rows = [row for row in rows if len(row.numbers) == 5 + points * step]
     else:
         rows = [r for r in rows if len(r.numbers) % 2 and abs(r.numbers[0]) < _MOST_SHARE]
-    ids = [(row.path, row.label, row.numbers[-1]) for row in rows if _is_id(row.numbers[-1])]
-    known = [own for own in ids if own[-1] >= 0]
-    if len(ids) >= _NEARLY_ALL * len(rows) and not all(_is_score(own[-1]) for own in ids):
-        # No track is twice in one frame, and tracks are not numbered in steps of five.
-        are_round = all(n % 5 == 0 for *_, n in ids) and max(n for *_, n in ids) > 10
-        if len(set(known)) >= 0.998 * len(known) and not are_round:
-            return replace(reading, last="track_id")
-    elif not _are_angles(row.numbers[-1] for row in rows):
-        return reading
     # Among polygons, a few such rows are mistakes, each of which is refused by itself.
     are_boxes = 2 * sum(len(row.numbers) == 5 for row in rows) > count
+    ids = [(row.path, row.label, row.numbers[-1]) for row in rows if _is_id(row.numbers[-1])]
+    known, values = [own for own in ids if own[-1] >= 0], {own[-1] for own in ids}
+    # No track is twice in one frame.
+    are_apart = len(set(known)) >= 0.998 * len(known)
+    if len(ids) >= _NEARLY_ALL * len(rows) and not all(map(_is_score, values)):
+        # Nor are tracks numbered in steps of five.
+        if are_apart and (max(values) <= 10 or any(n % 5 for n in values)):
+            is_doubted = are_boxes and _may_be_degrees(known)
+            return replace(reading, last="track_id", refusal=_ID_OR_ANGLE if is_doubted else "")
+    elif 2 * len(ids) > count and len(ids) == len(rows):
+        # Of zeros and ones, only ones that no tracker would write are plainly confidences.
+        has_points = any("." in row.text.split()[-1] for row in rows)
+        is_plain = values == {1} and (has_points or not are_apart)
+        return reading if is_plain else replace(reading, refusal=_SCORE_OR_ID)
+    elif not _are_angles(row.numbers[-1] for row in rows):
+        return reading
     return replace(reading, refusal=_ANGLE) if are_boxes else reading
+
+
+def _may_be_degrees(ids: Sequence[tuple[str, int, float]]) -> bool:
+    """Whether whole numbers, each with its file and class, may differ within a file by chance."""
+
+    def pairs(items: Iterable[object]) -> int:
+        return sum(math.comb(count, 2) for count in Counter(items).values())
+
+    numbers = [own[-1] for own in ids]
+    if not 10 < max(numbers, default=0) <= 360:
+        return False
+    chance = max(1 / max(numbers), pairs(numbers) / max(1, math.comb(len(ids), 2)))
+    return chance * pairs(own[:2] for own in ids) < _TELLING_REPEATS
 
 
 def _keypoints(numbers: list[float], size: Size, step: int) -> list[float]:

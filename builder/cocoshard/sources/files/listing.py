@@ -27,6 +27,8 @@ from cocoshard.storage.locations import (
 )
 from cocoshard.storage.store import Stat
 
+# Of the files that describe a YOLO source.
+CONFIG_ENDINGS = (".yaml", ".yml", ".data")
 # What file managers rewrite when a folder is only looked at.
 _VIEW_SETTINGS = (".DS_Store", "Thumbs.db", "ehthumbs.db", "desktop.ini", ".directory")
 
@@ -151,7 +153,7 @@ class _Lister:
                 f"{self.listing.location} is a table, and has no images. Give it with their export "
                 "as --metadata, or join it to a dataset's with `cocoshard add DATASET TABLE`."
             )
-        if entry and not entry.path.lower().endswith((".json", ".yaml", ".yml", ".data")):
+        if entry and not entry.path.lower().endswith((".json", *CONFIG_ENDINGS)):
             raise SourceError(
                 f"{self.listing.location} is not a folder, an archive or a JSON file. "
                 "Give the folder or zip that holds the COCO JSON and its images."
