@@ -56,7 +56,7 @@ def judge_objects(
     A file is judged by a sample.
     """
     forms: dict[AnnotationFile, str] = {}
-    samples, sizes, evidence = {}, {}, {}
+    given, samples, sizes, evidence = options.bbox_format, {}, {}, {}
     for file in files:
         document = file.document
         is_object = (document.kinds == Kind.OBJECT) & (document.owners >= 0)
@@ -65,15 +65,9 @@ def judge_objects(
         # YOLO's records have the sizes that were measured.
         is_measured = source_format({file.path: document.tables}) == "yolo"
         sizes[file] = _resized_images(file, images) if records and not is_measured else {}
-        form, is_known = (
-            (options.bbox_format, True)
-            if options.bbox_format
-            else _declared_format(file, records, note)
-        )
-        found, owners = (
-            BoxEvidence(f" of {file.path}", is_coco=is_known),
-            document.owners[positions],
-        )
+        form, is_known = (given, True) if given else _declared_format(file, records, note)
+        found = BoxEvidence(f" of {file.path}", is_coco=is_known)
+        owners = document.owners[positions]
         rooms = (
             room_for_boxes(recorded_size(image), sizes[file].get(owner, (None, None))[1])
             for owner, image in zip(owners.tolist(), document.images.parsed(owners), strict=True)
@@ -81,9 +75,7 @@ def judge_objects(
         found.add(zip(records, rooms, strict=True))
         if form is None:
             evidence[file] = found
-        elif (
-            found.ending and form[-1] != "n" and form != BY_RECORD and options.bbox_format != "xywh"
-        ):
+        elif found.ending and form[-1] != "n" and form != BY_RECORD and given != "xywh":
             note(f"The boxes of {file.path} are shares of the size, and were read as {form}n.")
             forms[file] = f"{form}n"
         else:
@@ -134,7 +126,7 @@ def _resized_images(file: AnnotationFile, images: FoundImages) -> dict[int, tupl
                     if is_resized(recorded, size := header[:2] if is_stored else header.displayed):
                         yield position, (recorded, size)
 
-    first = list(images.entries.take(items[positions[:1]]))
+    first = images.entries.take(items[positions[:1]])
     is_cheap = are_local(first) and all(isinstance(entry.volume, Folder) for entry in first)
     sample = positions[:: len(positions) // (_HEADERS if is_cheap else _COSTLY_HEADERS) + 1]
     if found := dict(among(sample)):

@@ -19,9 +19,7 @@ from cocoshard.sources.files.image_names import (
     spellings,
 )
 from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import (
-    path_parts,
-)
+from cocoshard.sources.files.tree import path_parts
 from cocoshard.sources.labels import (
     ENDINGS,
     contradicts,

@@ -256,6 +256,9 @@ class LabelReader(ABC):
 class FilePerRowReader(LabelReader):
     """For a format in which each label file gives a row, and an image without one gives none."""
 
+    # Whether a file that starts so is in this format.
+    starts_like: "staticmethod[[bytes], bool]"
+
     def __init__(self, listing: Listing, report: Report, note: Note) -> None:
         super().__init__(listing, report, note)
         # The images that each file's own stem fits. The closest pairs come first, so that a stale
@@ -266,11 +269,6 @@ class FilePerRowReader(LabelReader):
         self.used.append(self.owners.values())
         # The images that a problem speaks of.
         self._accounted: set[str] = set()
-
-    @staticmethod
-    @abstractmethod
-    def starts_like(head: bytes) -> bool:
-        """Whether a file that starts so is in this format."""
 
     @classmethod
     def detect(cls, listing: Listing) -> bool:
@@ -308,14 +306,10 @@ class FilePerRowReader(LabelReader):
         for (path, fits), result in zip(pairs.items(), results, strict=True):
             if isinstance(result, _Damaged):
                 if self.index.has_stem(path) or self.starts_like(result.data):
-                    self.refuse(path, fits, *result)
+                    self._accounted.update(fits)  # Their rows would wrongly have no objects.
+                    self.leave_out(Code.UNREADABLE_ANNOTATION, path, *result)
             elif result is not None:
                 yield path, fits, result
-
-    def refuse(self, path: str, fits: Sequence[str], data: bytes, why: str) -> None:
-        """Leave out a damaged file and its image, whose row would wrongly have no objects."""
-        self._accounted.update(fits)
-        self.leave_out(Code.UNREADABLE_ANNOTATION, path, data, why)
 
     def claim(self, labels: PackedLabels, fits: Sequence[str]) -> str | None:
         """The one image that fits a label file, if it is still free. Else the file is left out."""

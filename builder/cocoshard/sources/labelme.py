@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,7 @@ from cocoshard.sources.labels import (
     keep,
     labelled_size,
     split_by_folders,
+    starts_like_labelme,
     stem_key,
     without_ending,
 )
@@ -65,7 +66,6 @@ _IGNORE = "__ignore__"
 _FILE_KEYS = "version shapes imagePath imageData imageWidth imageHeight lineColor fillColor".split()
 # A larger JSON file may well be COCO's, so its start is looked at before it is read whole.
 _SMALL_BYTES = 8 << 20
-_TELLTALE = re.compile(rb'"(imagePath|imageData)"\s*:|"shapes"\s*:\s*\[\s*\{[^{}]*"points"')
 
 
 class _File(NamedTuple):
@@ -86,6 +86,7 @@ class _File(NamedTuple):
 
 class LabelMeReader(FilePerRowReader):
     name, ending = "labelme", ".json"
+    starts_like = staticmethod(starts_like_labelme)
 
     def __init__(self, listing: Listing, report: Report, note: Note) -> None:
         # An earlier reading of this listing has added the images that are inside JSON files.
@@ -100,10 +101,6 @@ class LabelMeReader(FilePerRowReader):
         self._stale: list[str] = []
         # The images that are inside JSON files.
         self._inner: dict[str, Entry] = {}
-
-    @staticmethod
-    def starts_like(head: bytes) -> bool:
-        return bool(_TELLTALE.search(head.replace(b"\0", b"")))
 
     def categories(self, keys: Collection[str]) -> Mapping[str, Record]:
         found = super().categories(keys)
@@ -158,9 +155,6 @@ class LabelMeReader(FilePerRowReader):
         read = partial(_read_file, self.listing.options.exif)
         files = self.read_files(_parse, read, likely_images, _SMALL_BYTES, limits.LABELME_BYTES)
         for path, by_stem, file in files:
-            if isinstance(file, bytes):
-                self.refuse(path, by_stem, file, "its `shapes` is not a list")
-                continue
             fits = self._images_of(path, by_stem, file.image_path)
             is_inside = bool(file.inside_size) and (len(fits) != 1 or fits[0] in self.owners)
             is_guessed = len(by_stem) != 1 if is_inside else fits == by_stem
@@ -169,12 +163,10 @@ class LabelMeReader(FilePerRowReader):
             if image := self.claim(file.labels, fits):
                 if file.needs_image and not is_guessed:
                     data, own = self.bytes_of(file.labels), None if is_inside else self.files[image]
-                    file = cast(_File, read(self.files[path], data, _parse(data) or {}, own))
+                    file = read(self.files[path], data, _parse(data) or {}, own)
                 given = self.given.get(path) or self.index.given_split(image)
-                yield (
-                    LabelledImage(image, given or split_by_folders(path, image), file.labels),
-                    file,
-                )
+                split = given or split_by_folders(path, image)
+                yield LabelledImage(image, split, file.labels), file
         self.files.add(self._inner.values())
         # Where --annotations names a few files, the other images have not lost their labels.
         if not any(item.path in self.files for item in self.listing.annotations):
@@ -210,10 +202,8 @@ def _inner_image(label: Entry, path: str, size: int) -> Entry:
 
 def _read_file(
     exif: Exif, entry: Entry, data: bytes, content: Record, image: Entry | None
-) -> _File | bytes:
-    """A file's labels for this image, or with None for its own. Without `shapes`, its bytes."""
-    if type(content.get("shapes")) is not list:
-        return data
+) -> _File:
+    """A file's labels for this image, or with None for its own."""
     inside, name = _image_data(content), content.get("imagePath")
     kept, size = _kept(entry.path, data, inside, image), None
     has_masks = any(type(s) is dict and s.get("shape_type") == "mask" for s in content["shapes"])
@@ -239,7 +229,7 @@ def _mask_size(content: Record, image: Entry, exif: Exif) -> Size | None:
 
 
 @dataclass(frozen=True)
-class _InsideJson:
+class _InsideJson(Volume):
     """The volume of images that exist only as `imageData`. An address names the JSON file."""
 
     outer: Volume
@@ -256,9 +246,6 @@ class _InsideJson:
             if len(image := _image_data(_parse(self._label(entry).read()) or {})) == entry.size:
                 return image
         raise SourceChangedError.about(self.locate(entry))
-
-    def blocks(self, entry: Entry) -> Iterator[bytes]:
-        yield self.read(entry)
 
     def is_unchanged(self, entry: Entry) -> bool:
         return self.outer.is_unchanged(self._label(entry))
@@ -279,6 +266,8 @@ def _parse(data: bytes) -> Record | None:
     is_labelme = type(content) is dict and ("shapes" in content or "imagePath" in content)
     if any(islice(levels(content), limits.JSON_NESTING // 2, None)):
         raise ValueError(f"it nests more than {limits.JSON_NESTING // 2} levels deep")
+    if is_labelme and type(content.get("shapes")) is not list:
+        raise ValueError("its `shapes` is not a list")
     return content if is_labelme else None
 
 
@@ -292,10 +281,7 @@ def _image_data(content: Record) -> bytes:
 
 def _kept(path: str, data: bytes, inside: bytes, image: Entry | None) -> Record:
     """The copy of a label file. It lacks an `imageData` that the row's own image can put back."""
-    facts: Record = {
-        "as_displayed": True,
-        **({"holds_image": True} if inside and not image else {}),
-    }
+    facts = {"as_displayed": True} | ({"holds_image": True} if inside and not image else {})
     if inside and (not image or (len(inside) == image.size and inside == image.read())):
         before, found, after = data.partition(base64.b64encode(inside))
         if found:

@@ -21,6 +21,7 @@ from cocoshard.rows.image_header import DECODABLE_PIXELS, PNG_SIGNATURE, Header,
 from cocoshard.sources.files.image_names import (
     IMAGE_ENDINGS,
     are_siblings,
+    base_name,
     derived_folder,
     differing_folders,
     folded,
@@ -45,6 +46,8 @@ NAMES_FILE = re.compile(
     re.IGNORECASE,
 )
 ENDINGS = (*IMAGE_ENDINGS, ".mpo", ".dng")
+_XML_PROLOGUE = re.compile(r"<\?.*?\?>|<!--.*?-->", re.DOTALL)
+_LABELME_KEY = re.compile(rb'"(imagePath|imageData)"\s*:|"shapes"\s*:\s*\[\s*\{[^{}]*"points"')
 
 
 def keep(path: str, data: bytes) -> Record:
@@ -100,11 +103,9 @@ def _kept_tables(tables: Mapping[str, Record]) -> Iterator[Record]:
 
 def files_ending(listing: Listing, *endings: str) -> Texts:
     """The sorted paths with these endings. Those of an export count only if there are no others."""
-    files = listing.tree.files
-    own = every = files.positions_ending(*endings)
-    for inside in map(files.under, listing.tree.exports):
-        own = own[(own < inside.start) | (own >= inside.stop)]
-    return files.paths_at(own if len(own) else every)
+    every = listing.tree.files.positions_ending(*endings)
+    own = every[listing.tree.outside_exports()[every]]
+    return listing.tree.files.paths_at(own if len(own) else every)
 
 
 def given_splits(listing: Listing, *endings: str) -> dict[str, str | None]:
@@ -145,6 +146,16 @@ def head_of(entry: Entry) -> bytes:
         return volume.store.read(volume.inner(entry), 0, _HEAD_BYTES)
     is_small = entry.size <= limits.LABEL_BYTES
     return (entry.read() if is_small else next(volume.blocks(entry), b""))[:_HEAD_BYTES]
+
+
+def starts_like_voc(head: bytes) -> bool:
+    text = _XML_PROLOGUE.sub("", head[:4096].replace(b"\0", b"").decode("ascii", "ignore"))
+    root = re.search(r"<([A-Za-z_][\w:.-]*)", text)
+    return bool(root and root[1].lower() == "annotation")
+
+
+def starts_like_labelme(head: bytes) -> bool:
+    return bool(_LABELME_KEY.search(head.replace(b"\0", b"")))
 
 
 def heads_of(entries: Entries) -> Iterator[bytes]:
@@ -210,7 +221,7 @@ def without_ending(path: str) -> str:
 
 def stem_key(name: str) -> str:
     """The folded stem of an image's name, which may lack its ending though the stem has dots."""
-    base = folded(name.replace("\\", "/").rpartition("/")[2])
+    base = folded(base_name(name))
     return without_ending(base) if base.endswith(ENDINGS) else base
 
 

@@ -9,7 +9,7 @@ import posixpath
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -35,7 +35,7 @@ from cocoshard.sources.files.image_names import (
     without_query,
 )
 from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import Entries, Entry, path_parts
+from cocoshard.sources.files.tree import Entries, Entry, Volume, path_parts
 from cocoshard.sources.image_files import FoundImages, ImageFinder
 from cocoshard.sources.join import ListedFiles, read_source
 from cocoshard.sources.labels import (
@@ -141,10 +141,8 @@ class _Fitter:
         known, files = self._known, self._listing.tree.files
         paths = list(chosen_files(self._listing, *(reader.ending for reader in READERS.values())))
         names, splits = list(map(without_ending, paths)), list(map(split_by_folders, paths))
-        entries = []
-        for path, name, split, fits in zip(
-            paths, names, splits, self._named(names, splits), strict=True
-        ):
+        named, entries = self._named(names, splits), []
+        for path, name, split, fits in zip(paths, names, splits, named, strict=True):
             is_yolo = path.lower().endswith(".txt")
             if not (fits or is_yolo) and (own := _own_name(files[path])):
                 name = posixpath.join(posixpath.dirname(path), own)
@@ -286,7 +284,7 @@ class _Fitter:
 
 
 @dataclass(frozen=True)
-class _StandIns:
+class _StandIns(Volume):
     """The volume of the stand-ins. An address is a width and a height."""
 
     @property
@@ -299,9 +297,6 @@ class _StandIns:
     def read(self, entry: Entry) -> bytes:
         width, height = map(int, entry.address.split())
         return _header((width, height))
-
-    def blocks(self, entry: Entry) -> Iterator[bytes]:
-        yield self.read(entry)
 
     def is_unchanged(self, entry: Entry) -> bool:
         return True

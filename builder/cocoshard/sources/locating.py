@@ -8,19 +8,15 @@ from itertools import islice
 
 from cocoshard.base.errors import SourceError, without_secrets
 from cocoshard.base.options import PathLike, SourceOptions, StorageOptions
-from cocoshard.base.problems import ignore_note
 from cocoshard.base.split_names import mentioned_split
 from cocoshard.dataset.opening import dataset_store
 from cocoshard.sources.coco.json_text import scan_ahead
-from cocoshard.sources.files.archive import Archive
-from cocoshard.sources.files.cache import download
 from cocoshard.sources.files.image_names import IMAGE_ENDINGS
-from cocoshard.sources.files.listing import Listing, list_source
-from cocoshard.sources.files.tree import IMAGEFOLDER_TABLES, Entry, Folder, Tree
+from cocoshard.sources.files.listing import Listing, list_source, lone_file, zip_members
+from cocoshard.sources.files.tree import IMAGEFOLDER_TABLES, Entries, Folder, Tree
 from cocoshard.sources.join import ListedFiles
 from cocoshard.sources.source import ListedSource
-from cocoshard.storage.locations import find_address, open_parent, protocol_of
-from cocoshard.storage.store import Stat
+from cocoshard.storage.locations import find_address
 
 _DATA_ENDINGS = (".parquet", ".arrow", ".feather", ".jsonl")
 _COCO_KEY = re.compile(rb'"(images|annotations|categories|licenses|info)"\s*:\s*[\[{]')
@@ -32,7 +28,7 @@ def list_path(source: PathLike, options: SourceOptions, storage: StorageOptions)
     location = os.fsdecode(source)
     if (address := find_address(source)) and address.is_guess:
         location = dataset_store(source, storage).url
-    if entry := _data_file(location, storage):
+    if entry := lone_file(location, _DATA_ENDINGS, storage):
         from cocoshard.sources.arrow.source import list_data_files, list_options
 
         listing = replace(list_options(options, storage), location=without_secrets(location))
@@ -56,30 +52,13 @@ def list_path(source: PathLike, options: SourceOptions, storage: StorageOptions)
 
 def _data_paths(tree: Tree) -> list[str]:
     """A folder's data files of one kind, since Parquet and Arrow may hold the same rows."""
-    paths = [
-        path for path in tree.files.ending(*_DATA_ENDINGS) if not path.startswith(tree.exports)
-    ]
+    paths = [p for p in tree.files.ending(*_DATA_ENDINGS) if not p.startswith(tree.exports)]
     names = {path: posixpath.basename(path).lower() for path in paths}
     tables = [path for path in paths if names[path] in IMAGEFOLDER_TABLES]
-    parquet = [
-        path
-        for path in paths
-        if names[path].endswith(".parquet") and names[path] not in IMAGEFOLDER_TABLES
-    ]
+    parquet = [p for p in paths if names[p].endswith(".parquet") and p not in tables]
     # `map` leaves its results beside the rows that they were made from.
     arrow = [path for path in paths if re.fullmatch(r"(?!cache-).*\.(arrow|feather)", names[path])]
     return parquet or arrow or tables
-
-
-def _data_file(location: str, storage: StorageOptions) -> Entry | None:
-    """The location as a data file, if it is one."""
-    is_download = protocol_of(location) in ("http", "https")
-    name = location.partition("?")[0] if is_download else location
-    if not name.lower().endswith(_DATA_ENDINGS):
-        return None
-    store, name = open_parent(download(location, ignore_note) if is_download else location, storage)
-    # Dask and Spark write a folder of such a name.
-    return Folder(store).entry(name)
 
 
 def _has_annotations(listing: Listing) -> bool:
@@ -106,15 +85,14 @@ def _mount_zips(listing: Listing) -> bool:
     zips = {stem: e for stem, e in zips.items() if mentioned_split(posixpath.basename(stem))}
     if not zips or _has_annotations(listing):
         return False
-    members = []
+    found = []
     for stem, entry in zips.items():
         if stem.endswith("-mini") and stem.removesuffix("-mini") in zips:
             listing.notes.append(f"{entry.path} was passed over, as a sample of another zip.")
-        elif isinstance(entry.volume, Folder):
-            name, stat = entry.volume.inner(entry), Stat(entry.size, entry.stamp)
-            found = Archive(entry.volume.store, name, stat).entries({})
-            members += [member._replace(path=f"{stem}/{member.path}") for member in found]
-    if not any(member.path.lower().endswith(".json") for member in members):
+        else:
+            found.append(zip_members(entry).inside(stem))
+    members = Entries.joined(found)
+    if not any(path.lower().endswith(".json") for path in members.paths):
         return False
     listing.tree.add(members)
     return True

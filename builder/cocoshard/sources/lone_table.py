@@ -16,7 +16,7 @@ from typing_extensions import Self
 from cocoshard.base.errors import SourceError, without_secrets
 from cocoshard.base.options import TABLE_FORMAT, AnySource, SourceOptions, StorageOptions
 from cocoshard.base.packed import Indices, Integers, Texts
-from cocoshard.base.problems import Problems, Report, ignore_note
+from cocoshard.base.problems import Problems, Report
 from cocoshard.base.text import shown
 from cocoshard.base.values import digest, loads
 from cocoshard.dataset.features import features_of
@@ -24,16 +24,14 @@ from cocoshard.dataset.manifest import Origin
 from cocoshard.dataset.row_hashes import ValueDigest
 from cocoshard.rows.arrays import InexactError, as_column, is_number, recast_batch, to_values
 from cocoshard.rows.columns import ROW_COLUMNS, SOURCE_NAME, ObjectSchema, RowSchema
-from cocoshard.sources.files.cache import download
-from cocoshard.sources.files.listing import Listing
-from cocoshard.sources.files.tree import Entry, Folder
+from cocoshard.sources.files.listing import Listing, lone_file
+from cocoshard.sources.files.tree import Entry
 from cocoshard.sources.origin import default_name, new_origin
 from cocoshard.sources.pictureless import Joined, KnownImages, Pictureless
 from cocoshard.sources.source import Images, PlacedBatch, Rows, Source
 from cocoshard.sources.table.matching import Matches
 from cocoshard.sources.table.reading import LONE_SUFFIXES, Table
 from cocoshard.sources.table_columns import join_metadata
-from cocoshard.storage.locations import open_parent, protocol_of
 
 # The options that say how a table is read.
 TABLE_OPTIONS = ("metadata_key", "metadata_encoding")
@@ -47,16 +45,11 @@ def find_table(source: AnySource, storage: StorageOptions) -> Entry | None:
     """The source's file, if it is a table by itself."""
     if not isinstance(source, str | os.PathLike):
         return None
-    location = os.fsdecode(source)
-    is_download = protocol_of(location) in ("http", "https")
-    path = (location.partition("?")[0] if is_download else location).lower()
-    if not path.endswith(LONE_SUFFIXES):
+    if (entry := lone_file(os.fsdecode(source), LONE_SUFFIXES, storage)) is None:
         return None
-    store, name = open_parent(download(location, ignore_note) if is_download else location, storage)
-    if (entry := Folder(store).entry(name)) is None:
-        return None
+    path, store = entry.path.lower(), entry.volume.store
     if path.endswith(".parquet"):
-        with suppress(pa.ArrowException), store.open_ranges(name, entry.size) as file:
+        with suppress(pa.ArrowException), store.open_ranges(entry.address, entry.size) as file:
             nested = (f for f in pq.read_schema(file) if not pa.types.is_string(f.type))
             text = " ".join(f"{f.name} {f.type}" for f in nested if not is_number(f.type))
             return None if re.search(rf"\b({_OBJECTS}|\w*binary)\b", text, re.I) else entry
@@ -179,9 +172,9 @@ def _typed(name: str, cells: pa.Array, columns: pa.Schema) -> tuple[pa.Field, pa
         cast = as_column(cells, field.type)
         if pa.types.is_nested(field.type):  # A spreadsheet has such a cell as JSON.
             values = [loads(value) if type(value) is str else value for value in values]
-        is_held = to_values(cast) == values and (cells.type == pa.bool_()) == (
-            field.type == pa.bool_()
-        )
+        # True equals 1, and is another value.
+        is_alike = pa.types.is_boolean(cells.type) == pa.types.is_boolean(field.type)
+        is_held = is_alike and to_values(cast) == values
         if is_held or (pa.types.is_temporal(field.type) and cells.type == pa.string()):
             return field, cast
     return own

@@ -12,7 +12,7 @@ from cocoshard.base.options import PathLike, SourceOptions
 from cocoshard.base.text import as_unicode, shown
 from cocoshard.base.values import Record, id_text
 from cocoshard.dataset.manifest import CocoFile, Origin, StoredSourceOptions, converted
-from cocoshard.sources.files.tree import path_parts
+from cocoshard.sources.files.tree import CONFIG_ENDINGS, path_parts
 from cocoshard.storage.locations import TAR_SUFFIXES
 
 _ARCHIVE = re.compile("|".join(f"{re.escape(end)}$" for end in (".zip", *TAR_SUFFIXES)), re.I)
@@ -44,7 +44,7 @@ def default_name(location: PathLike) -> str:
     else:
         text = os.path.abspath(os.path.expanduser(text))
     *folders, name = path_parts(as_unicode(text)) or [""]
-    if name.lower().endswith((".json", ".yaml", ".yml", ".data")):
+    if name.lower().endswith((".json", *CONFIG_ENDINGS)):
         name = name.rpartition(".")[0]
         while folders and _USUAL_FILE.fullmatch(name):
             name = folders.pop()

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.text import listed
-from cocoshard.sources.coco.layout import (
-    may_be_coco,
-)
+from cocoshard.sources.coco.layout import may_be_coco
 from cocoshard.sources.files.listing import Listing
 from cocoshard.sources.label_reader import LabelReader
 from cocoshard.sources.labelme import LabelMeReader

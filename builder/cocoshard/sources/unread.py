@@ -21,10 +21,17 @@ from cocoshard.base.split_names import listed_split, mentioned_split
 from cocoshard.base.text import as_unicode, counted, listed, words_of
 from cocoshard.base.workers import map_ahead
 from cocoshard.sources.files.image_names import as_prefix, derived_folder, is_specific
-from cocoshard.sources.files.listing import CONFIG_ENDINGS, Listing
-from cocoshard.sources.files.tree import Entry, Files, threads_for
+from cocoshard.sources.files.listing import Listing
+from cocoshard.sources.files.tree import CONFIG_ENDINGS, Entry, Files, threads_for
 from cocoshard.sources.image_files import FoundImages
-from cocoshard.sources.labels import ENDINGS, head_of, stem_key, without_ending
+from cocoshard.sources.labels import (
+    ENDINGS,
+    head_of,
+    starts_like_labelme,
+    starts_like_voc,
+    stem_key,
+    without_ending,
+)
 from cocoshard.sources.yolo_rows import looks_like_labels
 
 
@@ -43,18 +50,6 @@ def _has(pattern: str) -> Callable[[bytes], object]:
     return re.compile(pattern.encode(), re.MULTILINE).search
 
 
-def _starts_like(form: str) -> Callable[[bytes], object]:
-    def fits(head: bytes) -> bool:
-        # Most sources leave no file to ask about.
-        from cocoshard.sources.label_reader import FilePerRowReader
-        from cocoshard.sources.registry import READERS
-
-        reader = READERS[form]
-        return issubclass(reader, FilePerRowReader) and reader.starts_like(head)
-
-    return fits
-
-
 _CONVERT = "convert them to COCO, as Datumaro and FiftyOne can"
 _FROM_CVAT = "export them from CVAT as COCO 1.0"
 _NUMBER = r"-?[\d.]+"
@@ -62,10 +57,10 @@ _COCO_LISTS = r'"(images|annotations|categories|licenses)"\s*:\s*\[\s*\{'
 _OTHER_JSON = r'"(shape_attributes|(rectangle|polygon)labels|exterior|box2d)"|"label"[^{}]*"coor'
 # Of those with a file's ending, the first that fits is its kind.
 _KINDS = (
-    Kind("LabelMe labels", "", "labelme", ".json", _starts_like("labelme")),
+    Kind("LabelMe labels", "", "labelme", ".json", starts_like_labelme),
     Kind("another tool's labels in JSON", "export them as COCO", "", ".json", _has(_OTHER_JSON)),
     Kind("COCO annotations", "", "coco", ".json", _has(_COCO_LISTS)),
-    Kind("VOC labels", "", "voc", ".xml", _starts_like("voc")),
+    Kind("VOC labels", "", "voc", ".xml", starts_like_voc),
     Kind("CVAT's XML", _FROM_CVAT, "", ".xml", _has(r"<annotations>[^\0]*<(meta|image|track)\b")),
     Kind("YOLO labels", "", "yolo", ".txt", looks_like_labels),
     Kind(
@@ -102,11 +97,9 @@ def unread_files(listing: Listing, used: Iterable[Collection[str]]) -> dict[Kind
     """The paths of each kind, but for those in `used` or in an export inside the source."""
     tree, groups = listing.tree, defaultdict(list)
     # One more stands for the paths that are no file of the source.
-    is_unused = np.ones(len(tree.files) + 1, np.bool_)
+    is_unused = np.append(tree.outside_exports(), True)
     for lot in lots(chain.from_iterable(used)):
         is_unused[tree.files.find(Texts.of(lot))] = False
-    for inside in map(tree.files.under, tree.exports):
-        is_unused[inside.start : inside.stop] = False
 
     def unused(*endings: str) -> Texts:
         positions = tree.files.positions_ending(*endings)

@@ -20,6 +20,7 @@ from cocoshard.base.values import Record
 from cocoshard.rows import rle
 from cocoshard.rows.pairing import Outline, pair_objects
 from cocoshard.rows.records import to_float, to_int
+from cocoshard.sources.files.image_names import base_name
 from cocoshard.sources.files.tree import Entry
 from cocoshard.sources.label_index import Pairs
 from cocoshard.sources.label_reader import FilePerRowReader
@@ -37,12 +38,12 @@ from cocoshard.sources.labels import (
     files_ending,
     keep,
     split_by_folders,
+    starts_like_voc,
     without_ending,
 )
 from cocoshard.sources.voc_splits import VocSplits
 
 _DECLARED = re.compile(rb"\s*<\?xml[^>]{0,200}?encoding\s*=\s*[\"']([\w.-]+)")
-_PROLOGUE = re.compile(r"<\?.*?\?>|<!--.*?-->", re.DOTALL)
 _DECIMAL_COMMA = re.compile(r"^(-?\d+),(?!\d{3}$)")
 _FLAGS = ("difficult", "truncated", "occluded")
 _SHAPES = ("name", "bndbox", "robndbox", "polygon")
@@ -68,12 +69,7 @@ class _File(NamedTuple):
 
 class VocReader(FilePerRowReader):
     name, ending = "voc", ".xml"
-
-    @staticmethod
-    def starts_like(head: bytes) -> bool:
-        text = _PROLOGUE.sub("", head[:4096].replace(b"\0", b"").decode("ascii", "ignore"))
-        root = re.search(r"<([A-Za-z_][\w:.-]*)", text)
-        return bool(root and root[1].lower() == "annotation")
+    starts_like = staticmethod(starts_like_voc)
 
     def images(self) -> Iterator[LabelledImage]:
         self.keep_shared(files_ending(self.listing, *_NAMES_FILES))
@@ -125,8 +121,7 @@ class VocReader(FilePerRowReader):
         if fits:
             ending = posixpath.splitext(file_name)[1].lower()
             return [fit for fit in fits if fit.lower().endswith(ending)] or fits
-        base = file_name.replace("\\", "/").rpartition("/")[2]
-        return self.index.named_in(path, base) if base else []
+        return self.index.named_in(path, base) if (base := base_name(file_name)) else []
 
 
 def _packed(entry: Entry, data: bytes, content: tuple[str, Labels], masks: _Masks | None) -> _File:
@@ -261,12 +256,7 @@ def _object(element: Element) -> tuple[Record, bool]:
         raise ValueError("it has no <bndbox>")
     left, top, right, bottom = _numbers(box, "xmin", "ymin", "xmax", "ymax")
     width, height = abs(right - left), abs(bottom - top)
-    found["bbox"] = [
-        right if right < left else left,
-        bottom if bottom < top else top,
-        width,
-        height,
-    ]
+    found["bbox"] = [min(left, right), min(top, bottom), width, height]
     found.setdefault("area", width * height)
     return found, left > right or top > bottom
 

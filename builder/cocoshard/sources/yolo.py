@@ -181,7 +181,7 @@ class YoloReader(LabelReader):
             spool.add(contents)
             forms.extend(own)
         texts, files = spool.finish(), Texts.joined([Texts.of([""]), entries.paths])
-        places = np.cumsum(labels >= 0) * (labels >= 0)
+        places = np.where(labels < 0, 0, np.cumsum(labels >= 0))
         reading = self._reading(files, texts, np.flatnonzero(np.asarray(forms) == LONG))
         named = frozenset(number for number, name in self._config.names.items() if name)
         packer = Packer(reading, self.listing.options.exif, named, self._most_classes)
@@ -280,10 +280,8 @@ class YoloReader(LabelReader):
         labelled = {split or "train" for split in set(splits[is_kept])}
         strays, label_folders = self._strays(list(bare)), cache(_label_folders)
         for image, position in bare.items():
-            split, (folder, stem) = (
-                splits[position] or "train",
-                posixpath.split(without_ending(image)),
-            )
+            split = splits[position] or "train"
+            folder, stem = posixpath.split(without_ending(image))
             places = (f"{prefix}{stem}.txt" for prefix in label_folders(folder))
             if other := namesakes.get(stem_key(image)) or strays.get(image):
                 why = f"it has no label file, and {other} may hold its objects"

@@ -28,9 +28,15 @@ from cocoshard.base.text import decode_text, flag, listed, shown
 from cocoshard.base.values import Record
 from cocoshard.rows.arrays import indices
 from cocoshard.rows.labels import placeholder
-from cocoshard.sources.files.image_names import TailIndex, as_prefix, folded, holds_derived
-from cocoshard.sources.files.listing import CONFIG_ENDINGS, Listing
-from cocoshard.sources.files.tree import path_parts, require_small
+from cocoshard.sources.files.image_names import (
+    TailIndex,
+    as_prefix,
+    base_name,
+    folded,
+    holds_derived,
+)
+from cocoshard.sources.files.listing import Listing
+from cocoshard.sources.files.tree import CONFIG_ENDINGS, path_parts, require_small
 from cocoshard.sources.label_index import ImageIndex
 from cocoshard.sources.labels import (
     ENDINGS,
@@ -195,7 +201,7 @@ def names_in(listing: Listing, paths: Sequence[str]) -> dict[int, str]:
 
 def names_files(paths: Sequence[str], config: Config, folders: set[str]) -> list[str]:
     """The files of class names: the config's, else those in or above `folders`, else any."""
-    wanted = posixpath.basename(config.names_file.replace("\\", "/"))
+    wanted = base_name(config.names_file)
     named = [path for path in paths if posixpath.basename(path) == wanted]
     paths = named or [path for path in paths if NAMES_FILE.fullmatch(posixpath.basename(path))]
     above = with_parents(folders)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from cocoshard.base.options import Exif
 from cocoshard.base.packed import Texts
+from cocoshard.base.values import Record
 from cocoshard.sources.files.tree import Entries, read_entries
 from cocoshard.sources.label_records import Fault, Labels, PackedLabels, image_line, pack
 from cocoshard.sources.labels import Size, headers_of, keep, labelled_size, lines_of
@@ -69,29 +70,23 @@ class Packer(NamedTuple):
             if form == PLAIN and max(classes, default=0) < self.most_classes:
                 packed = PackedLabels(path, image_line(fields, label_file), boxes, classes, [])
             else:
-                labels, lines = self._labels(path, data, size)
-                labels.fields = fields
+                labels = Labels(fields, *self._objects(path, data, size))
+                lines = [found["id"] for found in labels.objects]
                 packed = pack(path, label_file, labels)
-            if self.named.issuperset(packed.classes):
-                yield packed, []
-            else:
-                pairs = zip(packed.classes, lines, strict=False)
-                yield packed, [pair for pair in pairs if pair[0] not in self.named]
+            is_named = self.named.issuperset(packed.classes)
+            pairs = () if is_named else zip(packed.classes, lines, strict=False)
+            yield packed, [pair for pair in pairs if pair[0] not in self.named]
 
-    def _labels(self, path: str, data: bytes, size: Size) -> tuple[Labels, list[int]]:
-        """The objects of any label file, and the line of each."""
-        rows, faults = parse_rows(path, data, self.most_classes)
-        objects, lines = [], []
+    def _objects(self, path: str, data: bytes, size: Size) -> tuple[list[Record], list[Fault]]:
+        """The objects of any label file, and its other lines."""
+        objects, (rows, faults) = [], parse_rows(path, data, self.most_classes)
         for _, line, label, numbers, _ in rows:
             try:
                 found = self.reading.object_of(numbers, size)
+                objects.append(found | {"category_id": label, "id": line})
             except ValueError as error:
                 faults.append(Fault(line, f"line {line} is left out: {error}"))
-                continue
-            found.update(category_id=label, id=line)
-            objects.append(found)
-            lines.append(line)
-        return Labels({}, objects, sorted(faults)), lines
+        return objects, sorted(faults)
 
 
 class _Box(msgspec.Struct, gc=False):

@@ -320,12 +320,10 @@ def _folders_holding(
     """For each folder, the names whose longest existing tail starts in it."""
 
     def parts_of(path: str) -> list[str]:
-        *folders, base_name = path.split("/")
-        return [*folders, fold(base_name) if fold else base_name]
+        *folders, last = path.split("/")
+        return [*folders, fold(last) if fold else last]
 
-    tails = {}
-    for parts in map(parts_of, names):
-        tails["/".join(parts)] = tails_of(parts)
+    tails = {"/".join(parts): tails_of(parts) for parts in map(parts_of, names)}
     holders: dict[str, list[str]] = {tail: [] for own in tails.values() for tail in own}
     near = tree.files.named({own[-1] for own in tails.values()}, fold, scope)
     for parts in (parts_of(p) for p in tree.files.paths_at(near) if not p.startswith(excluded)):

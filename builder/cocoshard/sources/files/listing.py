@@ -12,12 +12,14 @@ import xxhash
 from cocoshard.base.errors import SourceError, without_secrets
 from cocoshard.base.options import PathLike, SourceOptions, SplitPath, StorageOptions
 from cocoshard.base.packed import Texts
+from cocoshard.base.problems import ignore_note
 from cocoshard.base.progress import progress
 from cocoshard.base.split_names import split_name
 from cocoshard.base.workers import WORTH_HELPERS, current_pool
 from cocoshard.sources.files.archive import Archive
 from cocoshard.sources.files.cache import download, repack_tar
-from cocoshard.sources.files.tree import Entries, Entry, Folder, Tree, path_parts
+from cocoshard.sources.files.image_names import as_prefix
+from cocoshard.sources.files.tree import CONFIG_ENDINGS, Entries, Entry, Folder, Tree, path_parts
 from cocoshard.storage.locations import (
     TAR_SUFFIXES,
     is_single_file,
@@ -27,8 +29,6 @@ from cocoshard.storage.locations import (
 )
 from cocoshard.storage.store import Stat
 
-# Of the files that describe a YOLO source.
-CONFIG_ENDINGS = (".yaml", ".yml", ".data")
 # What file managers rewrite when a folder is only looked at.
 _VIEW_SETTINGS = (".DS_Store", "Thumbs.db", "ehthumbs.db", "desktop.ini", ".directory")
 
@@ -77,29 +77,22 @@ class Listing:
             source_storage_options=None,
         )
 
-    def unpack_image_zips(self) -> list[str]:
-        """Show the files of the zips in the source as if each were unpacked where it lies."""
-        unpacked, found, files = [], [], self.tree.files
+    def unpack_image_zips(self) -> bool:
+        """Show the files of the source's zips, if any, as if each were unpacked where it lies."""
+        found, files = [], self.tree.files
         for path in files.ending(".zip"):
-            entry = files[path]
-            if not isinstance(entry.volume, Folder):
-                continue
-            store, stat = entry.volume.store, Stat(entry.size, entry.stamp)
             try:
-                members = Entries.of(Archive(store, entry.volume.inner(entry), stat).entries({}))
+                members = zip_members(files[path])
             except SourceError:  # It may have nothing to do with the images, which are reported.
                 continue
             # One with JSON is another export, and its images are that one's.
             if members and not any(name.lower().endswith(".json") for name in members.paths):
                 folder, stem = posixpath.split(path[:-4])
                 is_wrapped = members.paths.starting_with(f"{stem}/").all()
-                mount = folder if is_wrapped else path[:-4]
-                moved = (m._replace(path=posixpath.join(mount, m.path)) for m in members)
-                found.append(Entries.of(moved))
-                unpacked.append(path)
+                found.append(members.inside(folder if is_wrapped else path[:-4]))
         members = Entries.joined(reversed(found))  # Of two with one path, the first zip's stays.
         self.tree.add(members.take(np.flatnonzero(files.find(members.paths) < 0)))
-        return unpacked
+        return bool(found)
 
 
 def list_source(
@@ -110,40 +103,49 @@ def list_source(
 ) -> Listing:
     """List a source. `on_large` is called with each large file as soon as it is seen."""
     own = options.source_storage_options
-    return _Lister(os.fspath(source), options, storage if own is None else own, on_large).run()
+    listing = Listing(without_secrets(os.fspath(source)), options)
+    lister = _Lister(listing, listing.tree, storage if own is None else own, on_large)
+    lister.add_root(os.fspath(source))
+    for item in options.annotations:
+        path, members = lister.include(item.path, "--annotations")
+        listing.annotations.append(SplitPath(item.split and split_name(item.split), path))
+        listing.members[path] = members
+    for item in options.images:
+        path, _ = lister.include(item.path, "--images")
+        listing.images.append(SplitPath(item.split and split_name(item.split), path))
+    if options.metadata is not None:
+        listing.metadata, _ = lister.include(options.metadata, "--metadata")
+    return listing
 
 
+def lone_file(location: str, endings: tuple[str, ...], storage: StorageOptions) -> Entry | None:
+    """The location, downloaded if need be, if it is one file with one of these endings."""
+    is_download = protocol_of(location) in ("http", "https")
+    if not (location.partition("?")[0] if is_download else location).lower().endswith(endings):
+        return None
+    store, name = open_parent(download(location, ignore_note) if is_download else location, storage)
+    # Dask and Spark write a folder of such a name.
+    return Folder(store).entry(name)
+
+
+def zip_members(entry: Entry) -> Entries:
+    """The files in a zip, or none if it lies in an archive itself."""
+    if not isinstance(folder := entry.volume, Folder):
+        return Entries.of(())
+    archive = Archive(folder.store, folder.inner(entry), Stat(entry.size, entry.stamp))
+    return Entries.of(archive.entries({}))
+
+
+@dataclass
 class _Lister:
     """Fills one `Listing`. What lies outside the source is mounted under a free name."""
 
-    def __init__(
-        self,
-        source: str,
-        options: SourceOptions,
-        storage: StorageOptions,
-        on_large: Callable[[Entry], None],
-    ) -> None:
-        self.on_large = on_large
-        self.listing = Listing(without_secrets(source), options)
-        self.source = source
-        self.tree = self.listing.tree
-        self.storage = storage
+    listing: Listing
+    tree: Tree
+    storage: StorageOptions
+    on_large: Callable[[Entry], None]
 
-    def run(self) -> Listing:
-        listing, options = self.listing, self.listing.options
-        self._add_root(self.source)
-        for item in options.annotations:
-            path, members = self._include(item.path, "--annotations")
-            listing.annotations.append(SplitPath(item.split and split_name(item.split), path))
-            listing.members[path] = members
-        for item in options.images:
-            path, _ = self._include(item.path, "--images")
-            listing.images.append(SplitPath(item.split and split_name(item.split), path))
-        if options.metadata is not None:
-            listing.metadata, _ = self._include(options.metadata, "--metadata")
-        return listing
-
-    def _add_root(self, source: str) -> None:
+    def add_root(self, source: str) -> None:
         location, entry = self._as_file(source)
         if entry and (archive := self._as_archive(entry)):
             self.tree.add(archive.entries(self.tree.unreadable))
@@ -174,18 +176,14 @@ class _Lister:
         with progress("Listing", unit="file") as advance, current_pool().occupied():
             return self.tree.add(folder.entries(self.tree.unreadable, seen))
 
-    def _include(self, location: str, option: str) -> tuple[str, Sequence[str]]:
+    def include(self, location: str, option: str) -> tuple[str, Sequence[str]]:
         """Where a named file, folder or archive stands in the tree, and the files in it."""
         inside = self._inside_root(location)
-        if inside is not None and inside in self.tree.files:
-            entry = self.tree.files[inside]
-            if not (isinstance(entry.volume, Folder) and self._is_archive(entry)):
-                return entry.path, [entry.path]
-            return self._mount_file(entry)
-        if inside is not None:
-            prefix = f"{inside}/" if inside else ""
-            return inside, self.tree.files.paths_at(self.tree.files.under(prefix))
-        return self._mount(location, option)
+        if inside is None:
+            return self._mount(location, option)
+        if (entry := self.tree.files.get(inside)) is None:
+            return inside, self.tree.files.paths_at(self.tree.files.under(as_prefix(inside)))
+        return self._mount_file(entry) if self._is_archive(entry) else (inside, [inside])
 
     def _inside_root(self, location: str) -> str | None:
         """A location's path in the tree, if the source holds it.
@@ -200,11 +198,7 @@ class _Lister:
         relative = is_local and not os.path.isabs(location) and ".." not in location.split("/")
         if relative and not os.path.exists(url):
             candidate = "/".join(path_parts(location))
-        if candidate is not None and (
-            candidate in self.tree.files or self.tree.has_folder(candidate)
-        ):
-            return candidate
-        return None
+        return None if candidate is None or self._is_free(candidate) else candidate
 
     def _mount(self, given: str, option: str) -> tuple[str, Sequence[str]]:
         location, entry = self._as_file(given)
@@ -228,7 +222,7 @@ class _Lister:
                 mount = tops.pop()
             else:
                 mount = self._free_name(re.sub(r"(\.tar)?\.\w+$", "", name))
-                entries = Entries.of(e._replace(path=f"{mount}/{e.path}") for e in entries)
+                entries = entries.inside(mount)
             return mount, self.tree.add(entries)
         mount = "" if self._is_free(name) else f"{self._free_name('annotations')}/"
         entry = entry._replace(path=mount + name, volume=Folder(entry.volume.store, mount))
@@ -236,7 +230,7 @@ class _Lister:
         return entry.path, [entry.path]
 
     def _is_free(self, name: str) -> bool:
-        return name not in self.tree.files and not self.tree.has_folder(name)
+        return not (name in self.tree.files or self.tree.has_folder(name))
 
     def _free_name(self, name: str) -> str:
         name = name.lstrip(".") or "files"
@@ -260,6 +254,8 @@ class _Lister:
 
     @staticmethod
     def _is_archive(entry: Entry) -> bool:
+        if not isinstance(entry.volume, Folder):
+            return False
         if entry.path.lower().endswith((".zip", *TAR_SUFFIXES)):
             return True
         # A download link often has no ending.

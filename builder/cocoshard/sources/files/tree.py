@@ -27,6 +27,7 @@ from cocoshard.base.errors import SourceChangedError, SourceError
 from cocoshard.base.packed import (
     Indices,
     Lookup,
+    Mask,
     Packed,
     Spool,
     Texts,
@@ -44,6 +45,8 @@ T = TypeVar("T")
 
 OUTPUT_FOLDER = ".cocoshard"
 IMAGEFOLDER_TABLES = ("metadata.jsonl", "metadata.parquet")
+# Of the files that describe a YOLO source.
+CONFIG_ENDINGS = (".yaml", ".yml", ".data")
 EXPORT_RECEIPT = ".cocoshard-export.json"
 _JUNK_FOLDERS = (
     "__MACOSX",
@@ -106,6 +109,7 @@ class Volume(Protocol):
 
     def blocks(self, entry: Entry) -> Iterator[bytes]:
         """The bytes in pieces, for a file that may not fit in memory."""
+        yield self.read(entry)
 
     def is_unchanged(self, entry: Entry) -> bool: ...
 
@@ -125,9 +129,9 @@ class Entries(Packed[Entry]):
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Entries":
-        return (
-            entries if isinstance(entries, Entries) else cls.joined(map(_as_columns, lots(entries)))
-        )
+        if isinstance(entries, Entries):
+            return entries
+        return cls.joined(_as_columns(*zip(*lot, strict=True)) for lot in lots(entries))
 
     @classmethod
     def joined(cls, parts: Iterable["Entries"]) -> "Entries":
@@ -178,6 +182,10 @@ class Entries(Packed[Entry]):
         volumes = tuple(self.volumes[number] for number in used.tolist())
         return replace(taken, volume_numbers=numbers.astype(np.int32), volumes=volumes)
 
+    def inside(self, folder: str) -> "Entries":
+        """The same files, standing in this folder of the tree."""
+        return Entries.of(own._replace(path=posixpath.join(folder, own.path)) for own in self)
+
     def with_items(self, items: Mapping[int, Entry]) -> "Entries":
         """A copy with other entries at some positions."""
         if not items:
@@ -187,24 +195,14 @@ class Entries(Packed[Entry]):
         return Entries.joined([self, Entries.of(items.values())]).take(positions)
 
 
-def _as_columns(entries: list[Entry]) -> Entries:
-    paths, sizes, stamps, own_volumes, addresses = zip(*entries, strict=True)
+def _as_columns(*columns: Sequence[Any]) -> Entries:
+    """Entries from a sequence for each of their fields."""
+    paths, sizes, stamps, own_volumes, addresses = columns
     volumes = {volume: number for number, volume in enumerate(dict.fromkeys(own_volumes))}
     numbers = np.fromiter(map(volumes.__getitem__, own_volumes), np.int32)
-    return _entries(paths, sizes, stamps, addresses, numbers, tuple(volumes))
-
-
-def _entries(
-    paths: Sequence[str],
-    sizes: Sequence[int],
-    stamps: Sequence[str],
-    addresses: Sequence[str],
-    numbers: npt.NDArray[np.int32],
-    volumes: tuple[Volume, ...],
-) -> Entries:
     keys = np.fromiter(_keys(zip(paths, sizes, stamps, strict=True)), np.uint64)
     texts = Texts.of(paths), Texts.of(stamps), Texts.of(addresses)
-    return Entries(*texts, np.array(sizes, np.int64), keys, numbers, volumes)
+    return Entries(*texts, np.array(sizes, np.int64), keys, numbers, tuple(volumes))
 
 
 def _keys(files: Iterable[tuple[str, int, str]]) -> Iterator[int]:
@@ -400,9 +398,8 @@ class Folder:
 
         def packed(lot: list[tuple[str, Stat]]) -> Entries:
             keys, stats = zip(*lot, strict=True)
-            sizes, stamps = zip(*stats, strict=True)
-            paths, numbers = [mount + key for key in keys], np.zeros(len(lot), np.int32)
-            own = _entries(paths, sizes, stamps, [""] * len(lot), numbers, (self,))
+            paths, count = [mount + key for key in keys], len(lot)
+            own = _as_columns(paths, *zip(*stats, strict=True), [self] * count, [""] * count)
             seen(own)
             return own
 
@@ -508,12 +505,17 @@ class Tree:
         self.files.add(kept)
         return kept.paths
 
-    def without_exports(self) -> "Tree":
+    def outside_exports(self) -> Mask:
+        """Whether each file is the source's own, and no part of an export inside it."""
         is_own = np.ones(len(self.files), np.bool_)
         for inside in map(self.files.under, self.exports):
             is_own[inside.start : inside.stop] = False
-        own = Files(self.files.entries.take(np.flatnonzero(is_own))) if self.exports else self.files
-        return Tree(own)
+        return is_own
+
+    def without_exports(self) -> "Tree":
+        if not self.exports:
+            return Tree(self.files)
+        return Tree(Files(self.files.entries.take(np.flatnonzero(self.outside_exports()))))
 
     def has_folder(self, folder: str) -> bool:
         return bool(self.files.under(f"{folder}/" if folder else ""))
