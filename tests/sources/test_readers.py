@@ -1,9 +1,12 @@
 """One contract that every reader passes, and how a format is chosen."""
 
+import itertools
 import json
+import os
 import pickle
 import re
 import shutil
+from types import SimpleNamespace
 from typing import get_args
 
 import fsspec
@@ -14,6 +17,7 @@ from cocoshard.base import limits
 from cocoshard.base.options import SourceFormat
 from cocoshard.dataset.opening import open_dataset
 from cocoshard.sources import label_reader, label_records
+from cocoshard.sources.files import tree
 from cocoshard.sources.labels import source_format
 from cocoshard.sources.registry import READERS
 from support.labels import box_xml, build_files, build_labelled, labelme_json, near, shape, voc_xml
@@ -357,3 +361,16 @@ def test_an_export_inside_a_source_is_not_taken_for_it(tmp_path, layout):
     built = build_files(tmp_path, files_of("voc"))
     cocoshard.export(built.folder, built.source / "copy", layout=layout)
     assert build_labelled(built.source, tmp_path / "again").rows == built.rows
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only Linux is asked")
+@pytest.mark.parametrize("step", [0, 8])
+def test_files_are_asked_for_ahead_only_while_they_come_from_a_disk(tmp_path, monkeypatch, step):
+    blocks, asked = itertools.count(step, step), set()
+    monkeypatch.setattr(tree, "_blocks_read", 0)
+    monkeypatch.setattr("resource.getrusage", lambda _: SimpleNamespace(ru_inblock=next(blocks)))
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, *_: asked.add(os.fstat(file).st_ino))
+    built = build_files(tmp_path, files_of("voc"), strict=True)
+    assert_true(lambda split: parquet_rows(built.folder, split))
+    files = {path.stat().st_ino for path in built.source.rglob("*.[xj][mp][lg]")}
+    assert files & asked == (files if step else set())

@@ -8,7 +8,7 @@ import posixpath
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +58,7 @@ from cocoshard.storage.store import Store
 # The fewest points that each type of shape needs.
 _POINTS = {"polygon": 3, "oriented_rectangle": 4, "rotation": 4, "rectangle": 2, "circle": 2}
 _POINTS |= {"mask": 2, "point": 1, "points": 1, "line": 1, "linestrip": 1}
-_SHAPE_KEYS = ("label", "points", "mask", "shape_type")
+_SHAPE_KEYS = frozenset(("label", "points", "mask", "shape_type"))
 _EMPTY: tuple[object, ...] = (None, "", {}, [])
 _CIRCLE_POINTS = 64
 # The label of an area that is neither an object nor background.
@@ -213,7 +213,7 @@ def _read_file(
     objects, waiting = labels.objects, b""
     classes = {found["category_id"] for found in objects if not _is_point(found)}
     joints = [(o["category_id"], list(o["keypoints"])) for o in objects if "keypoints" in o]
-    if joints or any(_is_point(found) or "iscrowd" in found for found in objects):
+    if joints or _IGNORE in classes or any(map(_is_point, objects)):
         waiting, labels = zlib.compress(pickle.dumps((kept, labels)), 1), Labels()
     name, needs_image = name if type(name) is str else None, has_masks or bool(inside)
     packed = pack(entry.path, kept, labels)
@@ -293,6 +293,7 @@ def _kept(path: str, data: bytes, inside: bytes, image: Entry | None) -> Record:
 class _Shape:
     number: int
     record: Record
+    label: str
     kind: str
     points: list[float]
     # Empty for points, lines and masks.
@@ -322,11 +323,11 @@ def read_shapes(content: Record, size: Size | None) -> Labels:
             continue
         group = record.get("group_id")
         key = number if group in (None, "") else id_text(group)
-        groups[key].setdefault(id_text(record["label"]).strip(), []).append(shape)
+        groups[key].setdefault(shape.label, []).append(shape)
     for group in groups.values():
         own = [_object(label, shapes, size) for label, shapes in group.items()]
-        bodies = [o for o in own if "segmentation" in o and "iscrowd" not in o]
-        if bodies and (joints := [o for o in own if _is_point(o) and len(o["points"]) == 2]):
+        joints = [o for o in own if _is_point(o) and len(o["points"]) == 2]
+        if joints and (bodies := [o for o in own if "segmentation" in o and "iscrowd" not in o]):
             body = max(bodies, key=lambda o: o["bbox"][2] * o["bbox"][3])
             body["keypoints"] = {joint["category_id"]: (*joint["points"], 2) for joint in joints}
             own = [o for o in own if o["category_id"] not in body["keypoints"]]
@@ -337,10 +338,15 @@ def read_shapes(content: Record, size: Size | None) -> Labels:
 
 def _object(label: str, shapes: list[_Shape], size: Size | None) -> Record:
     """The object that has these parts. Its `id` is the first one's number, until it is spooled."""
-    fields: Record = {"id": shapes[0].number} | ({"iscrowd": 1} if label == _IGNORE else {})
+    found: Record = {"id": shapes[0].number}
+    if label == _IGNORE:
+        found["iscrowd"] = 1
     for shape in reversed(shapes):
-        fields |= _other_fields(shape.record, _SHAPE_KEYS) | {"shape_type": shape.kind}
-    return {**fields, "category_id": label, **_geometry(shapes, size)}
+        found |= _other_fields(shape.record, _SHAPE_KEYS)
+        found["shape_type"] = shape.kind
+    found["category_id"] = label
+    found |= _geometry(shapes, size)
+    return found
 
 
 def _is_point(found: Record) -> bool:
@@ -361,7 +367,7 @@ def _declared_size(content: Record) -> Size:
     return to_int(content.get("imageWidth")) or 0, to_int(content.get("imageHeight")) or 0
 
 
-def _other_fields(record: Record, own_keys: Sequence[str]) -> Record:
+def _other_fields(record: Record, own_keys: Collection[str]) -> Record:
     """The members that are not empty, other than `own_keys`."""
     return {field_name(k): v for k, v in record.items() if k not in own_keys and v not in _EMPTY}
 
@@ -371,14 +377,14 @@ def _read_shape(number: int, record: Any) -> _Shape:
         raise ValueError("it has no label")
     # Other tools add types, such as a cuboid. Their points are kept as a line's are.
     kind, written = id_text(record.get("shape_type") or "polygon"), record.get("points")
-    if not id_text(record["label"]).strip():
+    if not (label := id_text(record["label"]).strip()):
         raise ValueError("its label is empty")
     points = flatten_numbers(written)
     if not points or set(map(len, written or ())) != {2} or not math.hypot(*points) < 1e12:
         raise ValueError(f"its points {shown(written, 60)} are not pairs of numbers")
     if len(points) < 2 * _POINTS.get(kind, 1):
         raise ValueError(f"it has too few points for a {kind}")
-    shape = _Shape(number, record, kind, points, [])
+    shape = _Shape(number, record, label, kind, points, [])
     if kind == "rectangle":
         x, y, right, bottom = *map(min, _axes(points)), *map(max, _axes(points))
         shape.outline = [x, y, right, y, right, bottom, x, bottom]
@@ -412,10 +418,16 @@ def _decoded(text: Any) -> Any:
 
 def _geometry(shapes: list[_Shape], size: Size | None) -> Record:
     """The box, area, mask and points of the object that has these parts."""
-    polygons = [shape.outline for shape in shapes if shape.outline]
-    marks = [n for shape in shapes if not (shape.outline or shape.pixels) for n in shape.points]
+    polygons, marks, has_pixels = [], [], False
+    for shape in shapes:
+        if shape.outline:
+            polygons.append(shape.outline)
+        elif shape.pixels:
+            has_pixels = True
+        else:
+            marks += shape.points
     found: Record = {"points": marks} if marks else {}
-    if size and any(shape.pixels for shape in shapes):
+    if size and has_pixels:
         found |= _masked(shapes, polygons, *size)
     elif polygons:
         found |= outlined(polygons)

@@ -4,7 +4,6 @@ An `Entry` is one file, and `Entries` are many as columns. `Files` looks them up
 without a Python object for each of a million. A `Tree` is the files that can be part of a source.
 """
 
-import io
 import os
 import posixpath
 import re
@@ -245,8 +244,12 @@ def ask_for(entries: list[Entry], wanted: int = _ASKED_BYTES) -> list[Entry]:
         before, _blocks_read = _blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         for entry in entries if before != _blocks_read else ():
             if isinstance(entry.volume, Folder) and (path := entry.volume.local_path(entry)):
-                with suppress(OSError), io.FileIO(path) as file:  # Reading it will say why.
-                    os.posix_fadvise(file.fileno(), 0, wanted, os.POSIX_FADV_WILLNEED)
+                with suppress(OSError):  # Reading the file will say why.
+                    descriptor = os.open(path, os.O_RDONLY)
+                    try:
+                        os.posix_fadvise(descriptor, 0, wanted, os.POSIX_FADV_WILLNEED)
+                    finally:
+                        os.close(descriptor)
     return entries
 
 
