@@ -217,3 +217,9 @@ def test_an_image_none_of_whose_shapes_can_be_read_is_left_out(tmp_path):
         tmp_path, files | {"b.json": labelme_json(path="b.jpg"), "b.jpg": picture()}
     )
     assert list(built.gives_back().by_name) == ["b.jpg"]
+
+
+def test_a_shapes_type_may_be_in_capitals(tmp_path):
+    text = labelme_json(shape(((1, 2), (21, 2), (1, 12)), "Polygon"))
+    objects = build_files(tmp_path, pictures("a.jpg") | {"a.json": text}).by_name["a.jpg"]
+    assert (objects["segmentation"], objects["area"]) == ([[[1, 2, 21, 2, 1, 12]]], [100])

@@ -377,6 +377,8 @@ def _read_shape(number: int, record: Any) -> _Shape:
         raise ValueError("it has no label")
     # Other tools add types, such as a cuboid. Their points are kept as a line's are.
     kind, written = id_text(record.get("shape_type") or "polygon"), record.get("points")
+    if kind not in _POINTS and (plain := kind.strip().lower()) in _POINTS:
+        kind = plain
     if not (label := id_text(record["label"]).strip()):
         raise ValueError("its label is empty")
     points = flatten_numbers(written)
