@@ -212,9 +212,13 @@ def require_frozen_stay(output: Output, contents: Contents, changes: Changes) ->
         for split in filter(None, held):
             found = index.select(["split", "file_name"]).take(rows)
             if names := found.filter(pc.equal(found["split"], split))["file_name"].to_pylist():
+                is_arriving = verb == "add" and contents.action.startswith("add")
+                elsewhere = (
+                    "To put new images elsewhere, give --to-split train. " if is_arriving else ""
+                )
                 raise SourceError(
                     f"The {split} split is frozen, and this would {verb} "
                     f"{counted(len(names), 'image')} there, such as {shown(names[0])}, so nothing "
-                    "was changed. To allow that: cocoshard curate DATASET "
+                    f"was changed. {elsewhere}To allow that: cocoshard curate DATASET "
                     f"{flag('--unfreeze', split)}"
                 )

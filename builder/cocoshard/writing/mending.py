@@ -13,7 +13,7 @@ from cocoshard.base.errors import DatasetError, MissingFileError, SourceError
 from cocoshard.base.text import counted, flag, listed, shown
 from cocoshard.dataset import paths
 from cocoshard.dataset.history import VersionStore
-from cocoshard.dataset.manifest import File, Manifest, Shard
+from cocoshard.dataset.manifest import File, Manifest, Shard, Version
 from cocoshard.dataset.opening import Assembled, Dataset
 from cocoshard.dataset.row_index import SCHEMA, RowIndexer, claimants, decode_index
 from cocoshard.dataset.shards import ShardReader
@@ -152,7 +152,8 @@ def _candidates(
     """What can be read of a shard in any format, and then of others that have a wanted row."""
     yield from _readable(dataset, shard)
     seen = set(shard.files.values())
-    for version in (*dataset.manifest.versions, *others):
+    versions: list[Version | Dataset] = [*dataset.manifest.versions, *others]
+    for version in versions:
         if not wanted:
             return
         with suppress(DatasetError, MissingFileError):

@@ -360,7 +360,7 @@ class Output:
                 self.has_erased = True
             if isinstance(self.store, Overlay):  # A repo has its own, and a dry run needs none.
                 return msgspec.structs.replace(manifest, versions=(), history=None, kept=())
-            heal = self.last and healing(self.last, manifest, transaction, folder)
+            heal = healing(self.last, manifest, transaction, folder) if self.last else None
             return with_history(transaction, self.last, manifest, index, heal, amend)
 
     def _attach(self, contents: Contents) -> dict[str, File]:

@@ -1,6 +1,7 @@
 """Committing a version's rows again as they are: the latest with other settings, or an earlier."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ import msgspec
 from cocoshard.base.errors import DamageError, DatasetError, MissingFileError
 from cocoshard.base.problems import Problems
 from cocoshard.base.progress import progress
+from cocoshard.base.text import counted, listed
 from cocoshard.base.values import without
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset import paths
@@ -65,7 +67,7 @@ def restore(output: Output, revision: int | str | None) -> Outcome:
             f"Version {then.generation} is from before an erasure, so it cannot be restored."
         )
     output.rules = replace(rules, made=max(now.rules_made, then.rules_made))
-    changes = differences(latest, earlier)
+    changes = replace(differences(latest, earlier), remarks=tuple(_rule_remarks(now, then)))
     manifest = msgspec.structs.replace(
         then,
         formats=tuple(sorted({*now.formats, *then.formats}, reverse=True)),
@@ -91,6 +93,13 @@ def restore(output: Output, revision: int | str | None) -> Outcome:
         hint = "This undid the last restore. To go further back, give --version; see `info`."
         outcome = replace(outcome, notes=(*outcome.notes, hint))
     return replace(outcome, restored=then.generation)
+
+
+def _rule_remarks(now: Manifest, then: Manifest) -> Iterator[str]:
+    """Phrases for the rules that a restore lifts or brings back, since no row may show that."""
+    for verb, own, others in (("lifted", now, then), ("back", then, now)):
+        if rules := [str(rule) for rule in own.rules or () if rule not in (others.rules or ())]:
+            yield f"{counted(len(rules), 'rule')} {verb}: {listed(rules, 4)}"
 
 
 def _no_changes(manifest: Manifest) -> Changes:
