@@ -230,17 +230,15 @@ def encoded(table: pa.Table) -> bytes:
 
 
 def _spilled(batches: Iterable[pa.RecordBatch]) -> pa.Table:
-    """Thumbnails as one table, whose pixels go to a temporary file as they come."""
-    pixels, searched = Spool(np.uint8), [_SCHEMA.empty_table().select(_SEARCHED)]
-    for table in (pa.Table.from_batches([batch]) for batch in batches):
-        pixels.add(_matrix(table["pixels"]).ravel())
-        searched.append(table.select(_SEARCHED))
-    table, buffers = (
-        spilled_table(pa.concat_tables(searched)),
-        [None, pa.py_buffer(pixels.finish())],
-    )
-    column = pa.Array.from_buffers(_SCHEMA[-1].type, len(table), buffers)
-    return table.append_column(_SCHEMA[-1], column)
+    """Thumbnails as one table. Keeping any small part of each batch would fragment the heap."""
+    spools, count = [Spool(np.uint8) for _ in _SCHEMA], 0
+    for batch in batches:
+        count += len(batch)
+        for spool, column in zip(spools, pa.table(batch).columns, strict=True):
+            spool.add(_matrix(column).ravel())
+    buffers = ([None, pa.py_buffer(spool.finish())] for spool in spools)
+    columns = map(pa.Array.from_buffers, _SCHEMA.types, itertools.repeat(count), buffers)
+    return pa.table(list(columns), schema=_SCHEMA)
 
 
 def _tasks(items: Iterator[Any], sizes: Indices) -> Iterable[list[Any]]:
