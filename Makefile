@@ -11,6 +11,10 @@ COMPARE ?=
 # Which tests to run, by their markers. Empty for all.
 MARKS ?= not slow and not service
 
+# Of what pip installs, only the little that is imported gets compiled, and only once.
+export PIP_COMPILE = false
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test docs lint bench compare install
 
 demo: install
@@ -19,9 +23,7 @@ demo: install
 	$(BIN)/cocoshard verify demo/out --against demo/my-coco
 	$(BIN)/python examples/show_row.py demo/out
 
-# With PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 test: install
-	$(BIN)/python -m compileall -q builder
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --maxschedchunk 1 -m '$(MARKS)' $(PYTEST)
 
 docs: install

@@ -1,5 +1,6 @@
 """Fixtures that many tests share. The environment is set before any client library is imported."""
 
+import gc
 import inspect
 import os
 import re
@@ -8,8 +9,12 @@ import tempfile
 import uuid
 from functools import cache
 
-_HOME = tempfile.mkdtemp(prefix="cocoshard-tests-")
+# In memory, a test neither waits for the disk at each flush nor pays for its journal.
+_HAS_MEMORY = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 << 30
+_PARENT = os.environ.get("TMPDIR") or ("/dev/shm" if _HAS_MEMORY else None)
+_HOME = tempfile.tempdir = tempfile.mkdtemp(prefix="cocoshard-tests-", dir=_PARENT)
 os.environ.update(
+    TMPDIR=_HOME,
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing-secret",
     AWS_DEFAULT_REGION="us-east-1",
@@ -49,6 +54,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all the libraries' objects again.
+
+
 def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
 
@@ -60,7 +69,7 @@ _ABOUT_LIBRARIES = re.compile(
 # Elsewhere a test names it, or names a helper or a fixture that uses it.
 _LIBRARY_WORDS = re.compile(
     r"\bdatasets\.|load_dataset|CocoBuilder|fsspec|hub_client|\b(client|ftp|sftp|remote)\b"
-    r"|\b(decoded|views|assert_finished|assert_no_mixture)\("
+    r"|\b(decoded|views)\("
 )
 
 
@@ -74,7 +83,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_endpoint" in item.fixturenames:
             item.add_marker("s3")
-        if {"s3_endpoint", "shared_hub", "browser"} & set(item.fixturenames):
+        if item.get_closest_marker("s3") or {"shared_hub", "browser"} & set(item.fixturenames):
             item.add_marker("service")
         if (
             item.get_closest_marker("s3")
@@ -110,6 +119,12 @@ def sample(shared_sample, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    """Relative paths are in the test's own folder."""
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -10,20 +10,22 @@ import pytest
 import cocoshard
 from cocoshard import CocoshardError
 from cocoshard.storage.local import LocalStore
-from support.history import export, holding, keys_in, numbers, photo, power_cuts, version_rows
+from support.history import (
+    DS,
+    add,
+    export,
+    holding,
+    keys_in,
+    numbers,
+    photo,
+    power_cuts,
+    timeless,
+    version_rows,
+)
 from support.sources import snapshot, write_files
 from support.versions import by_split
 
-DS = Path("ds")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def add(*sources, **options):
-    return cocoshard.add(DS, list(sources), workers=1, **options)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def grow(**options):
@@ -217,11 +219,15 @@ def test_a_power_cut_loses_no_committed_version(change):
     after = {number: version_rows(DS, number) for number in numbers(DS)}
     assert len(outcomes) > 20
     assert all(".cocoshard/manifests/00000003.json" in own for own in outcomes[-2:])
+    judged = set()
     for number, files in enumerate(outcomes):
         place = write_files(Path(f"cut{number}"), files)
         if numbers(place)[0] == 2:
             assert {n: version_rows(place, n) for n in before} == before
         act(place)
+        if (state := timeless(place)) in judged:
+            continue
+        judged.add(state)
         assert {n: version_rows(place, n) for n in numbers(place)} == after
         assert cocoshard.verify(place).differences == ()
         assert change != "erase" or holding(place, b"private") == []

@@ -12,20 +12,11 @@ import cocoshard
 from cocoshard import CocoshardError
 from cocoshard.base.errors import StorageError
 from cocoshard.storage.local import LocalStore
-from support.history import JSON, export, holding, keys_in, numbers, photo, version_rows
+from support.history import DS, JSON, add, export, holding, keys_in, numbers, photo, version_rows
 from support.sources import edit_json, snapshot, write_files
 from support.versions import by_split
 
-DS = Path("ds")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def add(*sources, **options):
-    return cocoshard.add(DS, list(sources), workers=1, **options)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def erase(**options):

@@ -8,21 +8,23 @@ import pytest
 
 import cocoshard
 from cocoshard import CocoshardError
-from support.history import JSON, copies, export, keys_in, numbers, photo, room, version_rows
+from support.history import (
+    DS,
+    JSON,
+    add,
+    copies,
+    export,
+    keys_in,
+    numbers,
+    photo,
+    room,
+    version_rows,
+)
 from support.readers import run
 from support.sources import edit_json, snapshot
 from support.versions import by_split
 
-DS = Path("ds")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def add(*sources, **options):
-    return cocoshard.add(DS, list(sources), workers=1, **options)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def shards(folder=DS):

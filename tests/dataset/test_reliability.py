@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import random
 import resource
@@ -11,6 +12,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -18,7 +20,7 @@ import cocoshard
 from cocoshard.base.errors import StorageError
 from cocoshard.storage.local import LocalStore
 from cocoshard.storage.s3 import S3Store
-from support.history import holding, numbers, version_rows
+from support.history import holding, numbers, timeless, version_rows
 from support.proxy import flaky_proxy
 from support.readers import command, run
 from support.s3 import IS_MINIO
@@ -31,11 +33,6 @@ FLAGS = ["--format", "both", "--max-shard-size", SHARD_SIZE]
 WRITES = ("write", "create", "put", "move", "copy", "delete", "delete_folder")
 READS = ("walk", "stat", "read", "open", "workspace")
 IS_EXHAUSTIVE = bool(os.environ.get("COCOSHARD_TEST_EXHAUSTIVE"))
-
-
-def stride(bucket):
-    """From one stopping point to the next. A bucket goes through a folder's steps, but slowly."""
-    return 7 if bucket and not IS_EXHAUSTIVE else 1
 
 
 def kills_wanted(bucket, most):
@@ -113,6 +110,31 @@ def fail_from(patch, place, k):
     return names
 
 
+def stops(place, first, act):
+    """Make `act` fail at each point in turn, from the files of `first`, and yield at new states.
+
+    Nothing works after the failure, so a read that fails leaves what the write before it left. Only
+    an exhaustive run tries those too. A bucket goes through a folder's steps, but slowly.
+    """
+    place.set_to(first)
+    with pytest.MonkeyPatch.context() as patch:
+        names = fail_from(patch, place, math.inf)
+        act()
+    assert len(names) > 30
+    points = [k for k, name in enumerate(names, 2) if name in (*WRITES, "workspace")]
+    stride, judged = 5 if place.bucket and not IS_EXHAUSTIVE else 1, set()
+    for k in range(1, len(names) + 1) if IS_EXHAUSTIVE else [*points[::stride], len(names)]:
+        place.set_to(first)
+        with pytest.MonkeyPatch.context() as patch, suppress(cocoshard.CocoshardError):
+            operations = fail_from(patch, place, k)
+            act()
+            assert len(operations) < k, "a failure was swallowed"
+        if (state := state_of(place.folder())) not in judged:
+            judged.add(state)
+            yield
+    assert len(judged) > 15 // stride
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("change", ["first build", "rebuild", "write_state"])
 def test_a_store_that_fails_at_any_operation(tmp_path, where, change):
@@ -123,36 +145,17 @@ def test_a_store_that_fails_at_any_operation(tmp_path, where, change):
     act = {"write_state": lambda: cocoshard.write_state(place.url, **place.storage)}.get(
         change, lambda: place.build(1, workers=1)
     )
-
-    def is_new_state():
-        state = state_of(place.folder())
-        return state not in judged and not judged.add(state)
-
     # Copying the first state into place costs a fraction of building it again.
     first = tmp_path / "first"
     if change != "first build":
         version, form = (0, "both") if change == "rebuild" else (1, "parquet")
         cocoshard.build(place.sources[version], first, **OPTIONS | {"format": form})
-    has_written = True
-    for k in itertools.count(1, stride(where)):
-        if has_written:
-            place.set_to(first)
-        with pytest.MonkeyPatch.context() as patch:
-            operations = fail_from(patch, place, k)
-            try:
-                act()
-            except cocoshard.CocoshardError:
-                has_written = bool({*WRITES, "workspace"} & set(operations[: k - 1]))
-            else:
-                assert len(operations) < k, "a failure was swallowed"
-                break
-        if has_written and is_new_state():
-            assert_no_mixture(tmp_path / "out", new, *[old] * (change == "rebuild"))
-            act()
-            if is_new_state():
-                assert_finished(tmp_path / "out", new)
-    assert len(judged) > 15 // stride(where)
-    assert k > 30
+    for _ in stops(place, first, act):
+        assert_no_mixture(tmp_path / "out", new, *[old] * (change == "rebuild"))
+        act()
+        if (state := state_of(place.folder())) not in judged:
+            judged.add(state)
+            assert_finished(tmp_path / "out", new)
 
 
 def start(place, words, until):
@@ -228,7 +231,7 @@ class Growing(Place):
         assert self.old != self.new
         assert change != "join" or len(list(done.glob("data/*"))) == 2
         self.versions = {number: version_rows(done, number) for number in numbers(done)[1:]}
-        self.generation = numbers(done)[0]
+        self.generation, self._judged = numbers(done)[0], set()
 
     def reset(self):
         self.set_to(self.start)
@@ -258,7 +261,9 @@ class Growing(Place):
             self.act()
 
     def assert_done_and_undoable(self):
-        folder = self.folder()
+        if (state := timeless(folder := self.folder())) in self._judged:
+            return
+        self._judged.add(state)
         assert_finished(folder, self.new)
         assert {n: version_rows(folder, n) for n in numbers(folder)[1:]} == self.versions
         assert self.change != "erase" or holding(folder, png(1)) == []
@@ -272,25 +277,11 @@ CHANGES = ["add", "restore", "curate", "expire", "join", "erase"]
 def test_a_store_that_fails_at_any_operation_of_a_change(tmp_path, where, change):
     if where and not IS_MINIO:
         pytest.skip("takes minutes on moto; .ci/run does it on MinIO")
-    place, judged, written = Growing(tmp_path, where, change), set(), None
-    for k in itertools.count(1, stride(where)):
-        if written != 0:
-            place.reset()
-        with pytest.MonkeyPatch.context() as patch:
-            operations = fail_from(patch, place, k)
-            try:
-                place.act()
-            except cocoshard.CocoshardError:
-                written = len(set(operations[: k - 1]) & {*WRITES, "workspace"})
-            else:
-                assert len(operations) < k, "a failure was swallowed"
-                break
-        if written and (state := state_of(place.folder())) not in judged:
-            judged.add(state)
-            assert_no_mixture(tmp_path / "out", place.old, place.new)
-            place.finish()
-            place.assert_done_and_undoable()
-    assert len(judged) > 15 // stride(where)
+    place = Growing(tmp_path, where, change)
+    for _ in stops(place, place.start, place.act):
+        assert_no_mixture(tmp_path / "out", place.old, place.new)
+        place.finish()
+        place.assert_done_and_undoable()
 
 
 @pytest.mark.slow
@@ -362,6 +353,7 @@ def before(patch, operation, action, when=lambda path: True):
     patch.setattr(LocalStore, operation, preceded)
 
 
+@pytest.mark.libraries
 def test_a_resumed_build_reuses_every_finished_shard(tmp_path, monkeypatch):
     place, begun = Place(tmp_path, None), itertools.count(1)
     real = LocalStore.workspace
@@ -384,6 +376,7 @@ def test_a_full_disk_leaves_the_old_data(tmp_path):
     place.build(0)
     done = run(
         *("build", place.sources[1], place.url),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # Python would keep a cut-off file.
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)),
     )
     assert (done.returncode, "disk is full" in done.stderr) == (1, True)
@@ -425,6 +418,7 @@ def test_a_build_that_is_overtaken_while_it_writes_gets_a_conflict(tmp_path, mon
     assert_finished(place.folder(), place.rows[1])
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     ("operation", "path"),
     [

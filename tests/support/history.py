@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import re
 import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,10 +13,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import cocoshard
-from support.sources import write_files
+from support.sources import snapshot, write_files
 from support.versions import by_split
 
 JSON = "_annotations.coco.json"
+# The dataset of a test that runs `in_a_folder`.
+DS = Path("ds")
+
+
+def add(*sources, **options):
+    return cocoshard.add(DS, list(sources), workers=1, **options)
 
 
 def photo(key):
@@ -59,6 +66,15 @@ def version_rows(location, revision, **storage):
 
 def numbers(location, **storage):
     return [version["version"] for version in cocoshard.info(location, **storage).versions]
+
+
+def timeless(folder):
+    """A dataset's files, without the time in its manifests. What holds of it holds of its equal."""
+    stamp = re.compile(rb'"format_version":3,"checksum":"\w+"|"time":"[^"]+"')
+    return frozenset(
+        (path, stamp.sub(b"", data) if "/manifests/" in path else data)
+        for path, data in snapshot(folder).items()
+    )
 
 
 def _unpacked(data):
