@@ -7,7 +7,6 @@ Meanwhile `data/` holds old and new shards, so markers make a glob fail there as
 
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -42,7 +41,7 @@ from cocoshard.dataset.overlay import Overlay
 from cocoshard.dataset.publish import MARKER_TEXT, infos_file, lost_files, marker_paths
 from cocoshard.dataset.versions import conflict, lost_file_error, read_latest, versions_after
 from cocoshard.hub_history import must_squash, squash_error, with_tags
-from cocoshard.storage.faults import explained, retrying
+from cocoshard.storage.faults import explained
 from cocoshard.storage.hub import (
     RETRY_DELAYS,
     HubSnapshot,
@@ -368,13 +367,8 @@ def _addition(store: Store, folder: str, file: File) -> CommitOperationAdd:
         return CommitOperationAdd(file.path, path)
     copy = os.path.join(folder, file.path)
     os.makedirs(os.path.dirname(copy), exist_ok=True)
-
-    def download() -> None:
-        with store.open(file.path) as source, open(copy, "wb") as target:
-            shutil.copyfileobj(source, target, 16 << 20)
-
     with explained("copy", path):
-        retrying(download)
+        store.fetch(file.path, copy)
     if fault := file_fault(LocalStore(folder), file):
         raise lost_file_error(store, file.path, fault)
     return CommitOperationAdd(file.path, copy)

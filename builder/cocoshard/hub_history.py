@@ -14,11 +14,6 @@ from cocoshard.rules.lasting import Rules
 from cocoshard.storage.hub import HubSnapshot
 
 
-def _hub(dataset: Dataset) -> HubSnapshot:
-    assert isinstance(dataset.store, HubSnapshot)
-    return dataset.store
-
-
 def with_tags(dataset: Dataset) -> Dataset:
     """A dataset whose manifest has its repo's git tags, if it is on the Hub."""
     if not isinstance(hub := dataset.store, HubSnapshot):
@@ -36,7 +31,8 @@ def with_tags(dataset: Dataset) -> Dataset:
 
 def set_tags(dataset: Dataset, tags: Mapping[str, int], names: Collection[str]) -> None:
     """Make or delete these git tags of a dataset that `with_tags` gave."""
-    hub, manifest = _hub(dataset), dataset.manifest
+    hub, manifest = dataset.store, dataset.manifest
+    assert isinstance(hub, HubSnapshot)
     commits = {version.number: version.commit for version in manifest.versions}
     for name in names:
         if name not in tags and name in manifest.tags:

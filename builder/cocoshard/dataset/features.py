@@ -24,7 +24,7 @@ IMAGE_COLUMNS = ("image", "panoptic_mask")
 # The features whose values are a file's bytes and path.
 FILE_FEATURES = ("Image", "Audio", "Video", "Pdf")
 METADATA_KEY = b"huggingface"
-# What parsing raises for JSON or YAML that does not describe features.
+# What parsing raises for JSON or YAML that has not the form that it should.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 # The types for which `datasets` has another name than Arrow has.
 _DTYPES = {"double": "float64", "float": "float32", "halffloat": "float16"}

@@ -186,9 +186,9 @@ class VersionStore(Store):
 
     def place_of(self, path: str) -> tuple[Store, str] | None:
         """Where a file lies whole, if it does."""
-        store, place = self._places.get(path, (self._store, path))
         if path in self._kept:
             return None
+        store, place = self._holder(path)
         return store.place_of(place) if isinstance(store, VersionStore) else (store, place)
 
     def _holder(self, path: str) -> tuple[Store, str]:

@@ -18,6 +18,10 @@ from cocoshard.dataset.publish import infos_file, present_files, state_files
 from cocoshard.dataset.versions import faulty_manifests, latest_generation, lost_file_error
 from cocoshard.storage.store import Store
 
+_VERSION_REMEDY = (
+    "Only earlier versions need it. Put back a copy of it, or go on without it: {} --allow-loss"
+)
+
 
 def file_faults(dataset: Dataset) -> Iterator[str]:
     """What is wrong with the files of a dataset and of its versions, each with its remedy."""
@@ -38,7 +42,7 @@ def file_faults(dataset: Dataset) -> Iterator[str]:
         raise ConflictError(f"{store.url} changed while it was being read. Run the command again.")
     mend = flag("cocoshard curate", store.url)
     no_loss = f"No row is lost, and `{mend}` mends it."
-    remedies = dict.fromkeys(history.files(), _version_remedy(mend))
+    remedies = dict.fromkeys(history.files(), _VERSION_REMEDY.format(mend))
     remedies |= dict.fromkeys(history.spares.values(), no_loss)
     for shard in manifest.shards:
         if shard.files and all(file in damaged for file in shard.files.values()):
@@ -56,18 +60,10 @@ def incomplete_versions(dataset: Dataset) -> Iterator[int]:
     manifest = dataset.manifest
     for version in manifest.versions if manifest.history else ():
         with suppress(DatasetError, MissingFileError):  # `file_faults` tells of that.
-            had = {
-                f.path for s in dataset.at(version.number).manifest.shards for f in s.files.values()
-            }
+            shards = dataset.at(version.number).manifest.shards
+            had = {file.path for shard in shards for file in shard.files.values()}
             if had - dataset.history.entries.keys() - {file.path for file in manifest.files()}:
                 yield version.number
-
-
-def _version_remedy(mend: str) -> str:
-    return (
-        "Only earlier versions need it. Put back a copy of it, or go on without it: "
-        f"{mend} --allow-loss"
-    )
 
 
 def _shard_remedy(dataset: Dataset, shard: Shard, mend: str) -> str:
@@ -89,7 +85,7 @@ def _whole_versions_faults(dataset: Dataset, mend: str) -> Iterator[str]:
                 earlier = dataset.at(version.number)
                 files = [file for file in earlier.manifest.files() if file not in current]
                 for file, fault in damaged_files(earlier.store, files).items():
-                    yield f"{paths.kept_path(file.path)} {fault}. {_version_remedy(mend)}"
+                    yield f"{paths.kept_path(file.path)} {fault}. {_VERSION_REMEDY.format(mend)}"
 
 
 def _publication_faults(dataset: Dataset, no_loss: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from cocoshard.base.errors import DamageError, DatasetError
 from cocoshard.base.options import TABLE_FORMAT, Curation
 from cocoshard.base.text import counted, flag
 from cocoshard.base.values import digest
-from cocoshard.dataset.features import class_names_of
+from cocoshard.dataset.features import MALFORMED, class_names_of
 
 T = TypeVar("T")
 
@@ -229,9 +229,8 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         if self.pictures:
-            fate = (
-                f"moved to {self.split}" if self.split else "erased" if self.erases else "removed"
-            )
+            gone = "erased" if self.erases else "removed"
+            fate = f"moved to {self.split}" if self.split else gone
             return f"{counted(self.pictures, 'picture')} {fate}"
         if self.split:
             return flag("--freeze", self.split)
@@ -293,11 +292,8 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
     spares: dict[str, File] = {}
 
     def files(self) -> list[File]:
-        return [
-            *(own.file for own in self.kept),
-            *(own.file for own in self.packs),
-            *self.spares.values(),
-        ]
+        stored: tuple[Kept | Pack, ...] = (*self.kept, *self.packs)
+        return [*(own.file for own in stored), *self.spares.values()]
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -348,7 +344,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def content(self) -> str:
-        return content_of(self.shards)
+        return digest([(shard.split, shard.digest) for shard in self.shards if shard.rows])
 
     @property
     def origins(self) -> dict[str | None, Origin]:
@@ -404,10 +400,6 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
         return "parquet" if "parquet" in self.formats else "arrow"
 
 
-def content_of(shards: Iterable[Shard]) -> str:
-    return digest([(shard.split, shard.digest) for shard in shards if shard.rows])
-
-
 def class_counts(shards: Iterable[Shard], names: Sequence[str]) -> dict[str, dict[str, int]]:
     """The number of objects and segments by split, then by class name."""
     totals: dict[str, Counter[int]] = {}
@@ -439,14 +431,7 @@ def decode_manifest(data: bytes, location: str) -> Manifest:
         if body.pop("checksum") != _body_checksum(body):
             raise ValueError("its checksum does not match")
         return msgspec.convert(body, Manifest, str_keys=True)
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        msgspec.MsgspecError,
-    ) as error:
+    except (*MALFORMED, msgspec.MsgspecError) as error:
         raise DamageError(
             f"The manifest {location} is damaged ({error}); nothing was changed. Put back a copy "
             "of it, or take the rows in `data/` into a new dataset with `cocoshard add`."

@@ -180,8 +180,7 @@ class Dataset:
         return {(shard.split, shard.label): n for n, shard in enumerate(self.manifest.shards)}
 
     def holder(self, shard: Shard) -> Holder:
-        forms = sorted(shard.files, reverse=True)
-        files = {form: shard.files[form] for form in forms}
+        files = {form: shard.files[form] for form in sorted(shard.files, reverse=True)}
         return Holder(self.store, entries_of(self.index_of(shard)), files)
 
     def holders(self) -> list[Holder]:
@@ -300,9 +299,8 @@ def split_version(
         return (found[1], revision) if type(revision) is int else (location, None)
     if is_single_file(location) or any(open_store(location, storage_options).walk()):
         return location, None
-    if not latest_generation(open_store(found[1], storage_options)):
-        return location, None
-    return found[1], revision
+    is_dataset = latest_generation(open_store(found[1], storage_options))
+    return (found[1], revision) if is_dataset else (location, None)
 
 
 def named_revision(
@@ -339,11 +337,10 @@ def find_dataset(
     """The dataset at a location, or None if that may be a source instead."""
     if is_single_file(location):
         return None
-    if dataset := _named_version(location, storage_options):
-        return dataset
     if (address := find_address(location)) and address.is_guess and not may_be_foreign:
         return open_dataset(location, storage_options)
-    return dataset_in(dataset_store(location, storage_options))
+    named = _named_version(location, storage_options)
+    return named or dataset_in(dataset_store(location, storage_options))
 
 
 def dataset_in(store: Store) -> Dataset | None:

@@ -66,5 +66,9 @@ class Overlay(LocalStore):
         store, place = self._holder(path)
         return store.open_ranges(place, size, read_ahead)
 
+    def fetch(self, path: str, local_path: str) -> None:
+        store, place = self._holder(path)
+        store.fetch(place, local_path)
+
     def _holder(self, path: str) -> tuple[Store, str]:
         return self._links[path][:2] if path in self._links else (LocalStore(self.url), path)

@@ -100,7 +100,7 @@ def _reconcile(store: Store, manifest: Manifest) -> None:
     for_each(store.delete, sorted(set(markers)), store.threads)
     for folder in {posixpath.dirname(path) for path in retired}:
         store.prune(folder)
-    clear_staging(store, generation)
+    _clear_staging(store, generation)
 
 
 def marker_paths(manifest: Manifest, changing: Iterable[str]) -> list[str]:
@@ -212,7 +212,7 @@ def _unless_open(store: Store, change: Callable[[], None]) -> bool:
     return True
 
 
-def clear_staging(store: Store, generation: int) -> None:
+def _clear_staging(store: Store, generation: int) -> None:
     """Remove what was staged for this commit and earlier ones."""
     folders = store.subfolders(paths.STAGING)
     for folder in folders:

@@ -110,14 +110,7 @@ class StoredRows:
         self, batches: Iterable[pa.RecordBatch] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The rows in order, or some `batches` of them, each with its claims in one more column."""
-        histories: dict[str, str] = {}
-        for file in self.claims:
-            with suppress(
-                DatasetError, MissingFileError
-            ):  # Without its history, a row stands for itself.
-                if checksum(data := self.store.read(file.path)) == file.checksum:
-                    columns = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-                    histories.update(zip(*columns.to_pydict().values(), strict=True))
+        histories = dict(pair for file in self.claims for pair in read_claims(self.store, file))
         for stored in self.batches() if batches is None else batches:
             batch, inline = with_claims_apart(stored, self.features, self.class_names)
             ids = enumerate(batch["image_id"].cast(pa.string()).to_pylist())
@@ -131,6 +124,15 @@ def encode_claims(histories: Mapping[str, str]) -> bytes:
     table = pa.table({"image_id": list(histories), "claims": claims})
     pq.write_table(table, sink, compression="zstd", write_statistics=False)
     return bytes(sink.getvalue())
+
+
+def read_claims(store: Store, file: File) -> Iterable[tuple[str, str]]:
+    """What `encode_claims` was given. If that is lost or damaged, each row stands for itself."""
+    with suppress(DatasetError, MissingFileError):
+        if checksum(data := store.read(file.path)) == file.checksum:
+            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+            return zip(table["image_id"].to_pylist(), table["claims"].to_pylist(), strict=True)
+    return ()
 
 
 def _runs(values: Indices) -> list[Indices]:

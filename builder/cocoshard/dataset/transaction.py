@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import IO
 
-import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from cocoshard.base.errors import CocoshardError, ConflictError, DatasetError, StorageError
 from cocoshard.base.values import digest
@@ -30,13 +30,7 @@ from cocoshard.dataset.publish import (
     publish,
     state_files,
 )
-from cocoshard.dataset.versions import (
-    commit,
-    conflict,
-    latest_generation,
-    read_latest,
-    stamped,
-)
+from cocoshard.dataset.versions import commit, conflict, latest_generation, read_latest
 from cocoshard.storage.faults import explained
 from cocoshard.storage.store import Store
 
@@ -56,7 +50,7 @@ class Transaction:
         self.previous = read_latest(store)
         store.is_durable = not isinstance(store, Overlay) and bool(self.previous or is_only_copy)
         self.generation = self.previous.generation + 1 if self.previous else 1
-        self._is_committed = False
+        self._folder, self._is_committed = paths.staging_folder(self.generation), False
         self._staged_here: list[str] = []
         self.lease = Lease(store, self.generation)
         # Whether the run that made the last commit was stopped before it had published it.
@@ -69,7 +63,7 @@ class Transaction:
                 publish(store, self.previous)
         self.present = present_files(store, self.previous)
         # What an earlier run, killed before its commit, had finished.
-        self.staged = store.sizes(paths.staging_folder(self.generation))
+        self.staged = store.sizes(self._folder)
 
     def is_in_place(self, file: File) -> bool:
         return self.present.get(file.path) == file.size and file not in self.damaged
@@ -95,9 +89,7 @@ class Transaction:
                 raise foreign_file_error(store, path)
         wanted = [] if previous else [paths.INFOS]
         if "arrow" in formats:
-            wanted += [
-                f"{split}/{name}" for split in splits for name in (paths.STATE, paths.SPLIT_INFO)
-            ]
+            wanted += (f"{split}/{name}" for split in splits for name in paths.SPLIT_FILES)
             wanted.append(paths.DATASET_DICT)
         ours = state_files(previous) if previous else {}
         for path in wanted:
@@ -148,7 +140,7 @@ class Transaction:
         return path
 
     def _local_file(self, stack: ExitStack) -> IO[bytes]:
-        folder = stack.enter_context(self.store.workspace(paths.staging_folder(self.generation)))
+        folder = stack.enter_context(self.store.workspace(self._folder))
         stack.enter_context(explained("write in", folder))
         return stack.enter_context(open(f"{folder}/file", "wb"))
 
@@ -160,9 +152,7 @@ class Transaction:
     def staged_version(self, manifest: Manifest) -> Dataset:
         """The next commit, as it can be read before it is made."""
         places = {file.path: self.place_of(file) for file in manifest.files()}
-        return Dataset(
-            VersionStore(self.store, places), msgspec.structs.replace(manifest, history=None)
-        )
+        return Dataset(VersionStore(self.store, places), replace(manifest, history=None))
 
     def check(self, files: Iterable[File]) -> None:
         """Read these files, and count those that are not whole among the `damaged`."""
@@ -182,11 +172,12 @@ class Transaction:
         ):
             self.clear_dead_run()
             return previous
-        manifest = with_history(stamped(manifest))
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        manifest = with_history(replace(manifest, time=now))
         former = [*(file.path for file in previous.files()), *previous.retired] if previous else []
         retired = (self.present.keys() & former) - {file.path for file in manifest.files()}
-        manifest = msgspec.structs.replace(manifest, retired=tuple(sorted(retired)))
-        self.staged = self.store.sizes(paths.staging_folder(self.generation))
+        manifest = replace(manifest, retired=tuple(sorted(retired)))
+        self.staged = self.store.sizes(self._folder)
         earlier = set(previous.all_files() if previous else ()) - set(manifest.files())
         if not all(file in earlier or self.is_at_hand(file) for file in manifest.all_files()):
             raise DatasetError(
@@ -205,26 +196,24 @@ class Transaction:
         self.lease.release()
         if not (self.staged or self._staged_here):
             return
-        folder = paths.staging_folder(self.generation)
         # The lease of a run that starts now is not in this listing, and nor is anything of its.
-        workspaces, staged = self.store.subfolders(folder), self.store.sizes(folder)
+        workspaces, staged = self.store.subfolders(self._folder), self.store.sizes(self._folder)
         if any(map(_is_live_lease, staged)) or latest_generation(self.store) >= self.generation:
             return
         for_each(self.store.delete, staged, self.store.threads)
         for workspace in workspaces:
             self.store.delete_folder(workspace)
-        self.store.prune(folder)
+        self.store.prune(self._folder)
         self.store.prune(paths.STAGING)
 
     def discard(self) -> None:
         """Remove what this transaction staged and no commit has taken."""
         self.lease.release()
         latest = read_latest(self.store)
-        needed = (
-            {paths.staged_path(self.generation, f) for f in latest.all_files()} if latest else set()
-        )
+        taken = latest.all_files() if latest else []
+        needed = {paths.staged_path(self.generation, file) for file in taken}
         for_each(self.store.delete, set(self._staged_here) - needed, self.store.threads)
-        for folder in (paths.staging_folder(self.generation), paths.STAGING, paths.PRIVATE):
+        for folder in (self._folder, paths.STAGING, paths.PRIVATE):
             self.store.prune(folder)
 
     def was_overtaken(self) -> bool:

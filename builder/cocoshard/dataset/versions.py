@@ -3,9 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime, timezone
-
-from msgspec.structs import replace
 
 from cocoshard.base.errors import (
     ConflictError,
@@ -16,13 +13,8 @@ from cocoshard.base.errors import (
 )
 from cocoshard.base.text import flag, listed, shown
 from cocoshard.dataset import paths
-from cocoshard.dataset.manifest import (
-    Manifest,
-    Version,
-    decode_manifest,
-    encode_manifest,
-)
-from cocoshard.dataset.old_manifests import upgraded
+from cocoshard.dataset.manifest import Manifest, Version, decode_manifest, encode_manifest
+from cocoshard.dataset.upgrading import upgraded
 from cocoshard.storage.store import Store
 
 # What is left of an earlier manifest. It keeps a slow run from committing under that number.
@@ -117,10 +109,6 @@ def lost_file_error(store: Store, path: str, fault: str) -> DatasetError:
         f"{store.locate(path)} {fault}. Leave it as it is: {flag('cocoshard verify', store.url)} "
         "says what is lost, and how to mend it."
     )
-
-
-def stamped(manifest: Manifest) -> Manifest:
-    return replace(manifest, time=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"))
 
 
 def versions_after(

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import threading
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -101,10 +100,6 @@ class BucketStore(RemoteStore):
             return self.read(path) == data
         return True
 
-    def put(self, local_path: str, path: str) -> None:
-        self._put(local_path, path)
-        os.remove(local_path)
-
     def move(self, old_path: str, new_path: str) -> None:
         self.copy(old_path, new_path)
         self.delete(old_path)
@@ -121,7 +116,8 @@ class BucketStore(RemoteStore):
         """Write an object. With `is_new`, the server is to refuse if there is one."""
 
     @abstractmethod
-    def _put(self, local_path: str, path: str) -> None: ...
+    def _put(self, local_path: str, path: str) -> None:
+        """Upload a file straight to its key, where it appears whole or not at all."""
 
 
 def bucket_and_key(full: str) -> tuple[str, str]:
@@ -272,9 +268,6 @@ class GcsStore(BucketStore):
         self._gzipped: dict[str, Stat] = {}
         # The last of them that was read in ranges: its full path, its stat and its bytes.
         self._unpacked: tuple[str, Stat, bytes] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_unpacked": None}
 
     def _open_client(self, **own: Any) -> tuple[Any, str]:
         # The class that fsspec would choose also asks another service what kind a bucket is.

@@ -7,6 +7,8 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import astuple
+from functools import partial
 from typing import IO, Any, NamedTuple, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_url
@@ -169,17 +171,11 @@ class Repo:
 
     def head(self) -> Head:
         """Look the repo up. Raises `MissingFileError` if it is absent, or hidden from the token."""
-        address = self.address
-        info = self._call(
-            "open",
-            lambda: self._api.dataset_info(
-                address.repo_id,
-                revision=address.revision,
-                timeout=_GUESS_TIMEOUT if address.is_guess else _TIMEOUT,
-            ),
-            # A mistyped path must not wait for a network that is not there.
-            is_patient=not address.is_guess,
-        )
+        repo_id, revision, is_guess = astuple(self.address)
+        timeout = _GUESS_TIMEOUT if is_guess else _TIMEOUT
+        request = partial(self._api.dataset_info, repo_id, revision=revision, timeout=timeout)
+        # A mistyped path must not wait for a network that is not there.
+        info = self._call("open", request, is_patient=not is_guess)
         return Head(str(info.sha), bool(info.private), len(info.siblings or ()))
 
     def entries(self, commit: str, folder: str) -> dict[str, Stat | None]:
@@ -214,10 +210,7 @@ class Repo:
         return self._call(f"read {path} in", fetch)
 
     def create(self, public: bool) -> None:
-        self._call(
-            "create",
-            lambda: self._api.create_repo(private=not public, exist_ok=True, **self._where),
-        )
+        self._ask("create", self._api.create_repo, private=not public, exist_ok=True)
 
     def require_write_access(self) -> None:
         """Fail unless the token may write. It asks how a file would be sent, and sends none."""
@@ -247,12 +240,8 @@ class Repo:
 
     def upload(self, additions: Sequence[CommitOperationAdd]) -> None:
         """Send large files' contents, which no reader sees until a commit names them."""
-        self._call(
-            "push to",
-            lambda: self._api.preupload_lfs_files(
-                additions=additions, revision=self.address.revision, **self._where
-            ),
-        )
+        branch = self.address.revision
+        self._ask("push to", self._api.preupload_lfs_files, additions=additions, revision=branch)
         # The client would leave these out of the commit without a word, and has no public way
         # to ask.
         for addition in additions:
@@ -284,23 +273,18 @@ class Repo:
 
     def refs(self) -> tuple[dict[str, str], dict[str, str]]:
         """The repo's branches and its tags, each with its commit."""
-        refs = self._call("list", lambda: self._api.list_repo_refs(**self._where))
-        branches, tags = (
-            {r.name: r.target_commit for r in own} for own in (refs.branches, refs.tags)
-        )
-        return branches, tags
+        refs = self._ask("list", self._api.list_repo_refs)
+        branches = {ref.name: ref.target_commit for ref in refs.branches}
+        return branches, {ref.name: ref.target_commit for ref in refs.tags}
 
     def commits(self, last: str) -> list[str]:
         """A commit and all those before it, the latest first."""
-        found = self._call(
-            "list", lambda: self._api.list_repo_commits(revision=last, **self._where)
-        )
+        found = self._ask("list", self._api.list_repo_commits, revision=last)
         return [commit.commit_id for commit in found]
 
     def create_tag(self, name: str, commit: str) -> None:
         # It may be there after an attempt whose reply was lost.
-        where = {"tag": name, "revision": commit, "exist_ok": True, **self._where}
-        self._call("tag", lambda: self._api.create_tag(**where))
+        self._ask("tag", self._api.create_tag, tag=name, revision=commit, exist_ok=True)
 
     def delete_tag(self, name: str) -> None:
         def delete() -> None:
@@ -310,11 +294,13 @@ class Repo:
         self._call("untag", delete)
 
     def squash(self) -> None:
-        where = {"branch": self.address.revision, **self._where}
-        self._call("squash", lambda: self._api.super_squash_history(**where))
+        self._ask("squash", self._api.super_squash_history, branch=self.address.revision)
 
     def _headers(self) -> dict[str, str]:
         return build_hf_headers(token=self.token, library_name="cocoshard", library_version=VERSION)
+
+    def _ask(self, action: str, method: Callable[..., T], **arguments: object) -> T:
+        return self._call(action, partial(method, **self._where, **arguments))
 
     def _call(self, action: str, request: Callable[[], T], is_patient: bool = True) -> T:
         delays = list(RETRY_DELAYS)

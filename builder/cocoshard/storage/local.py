@@ -251,7 +251,7 @@ class LocalStore(Store):
     def move(self, old_path: str, new_path: str) -> None:
         self.put(self.locate(old_path), new_path)
 
-    def _copy_out(self, path: str, local_path: str) -> None:
+    def fetch(self, path: str, local_path: str) -> None:
         # A hard link is as good as a copy, since no file here is ever changed in place.
         try:
             os.link(self.locate(path), local_path)

@@ -60,11 +60,11 @@ def open_store(location: PathLike, storage_options: StorageOptions = None) -> St
     if protocol == "file":
         return LocalStore(_local_path(url))
     _require_no_ssh_chain(url)
-    store_class = HubFolder if is_hub_url(url) else _store_class(_KINDS.get(protocol))
+    store_class = HubFolder if is_hub_url(url) else _store_class(_KINDS.get(protocol, ""))
     return store_class(url, options_for(protocol, storage_options))
 
 
-def _store_class(kind: str | None) -> type[RemoteStore]:
+def _store_class(kind: str) -> type[RemoteStore]:
     if kind == "s3":
         from cocoshard.storage.s3 import S3Store  # Its clients are slow to import.
 
@@ -73,9 +73,7 @@ def _store_class(kind: str | None) -> type[RemoteStore]:
         from cocoshard.storage.buckets import AzureStore, GcsStore
 
         return GcsStore if kind == "gcs" else AzureStore
-    if kind in ("sftp", "ftp"):
-        return SftpStore if kind == "sftp" else FtpStore
-    return RemoteStore
+    return {"sftp": SftpStore, "ftp": FtpStore}.get(kind, RemoteStore)
 
 
 def _local_path(location: str) -> str:

@@ -33,6 +33,8 @@ _STAMP_KEYS = (
 _SECRET_OPTION = re.compile("key|secret|token|password|passphrase|connection_string|credential")
 _READ_AHEAD_BYTES = 32 << 20
 _INHERITED: list[Any] = []
+# What a store of any kind makes again in each process.
+_NOT_PICKLED = ("_connection", "_lock", "_fetcher", "_unpacked")
 
 
 class RemoteStore(Store):
@@ -56,7 +58,7 @@ class RemoteStore(Store):
         self._connection: tuple[int, Any, str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_connection": None}
+        return {name: None if name in _NOT_PICKLED else own for name, own in vars(self).items()}
 
     @property
     def threads(self) -> int:  # type: ignore[override]
@@ -162,8 +164,11 @@ class RemoteStore(Store):
             return TempFolder()
 
     def put(self, local_path: str, path: str) -> None:
-        self._upload(path, lambda full: self.fs.put_file(local_path, full))
+        self._put(local_path, path)
         os.remove(local_path)
+
+    def _put(self, local_path: str, path: str) -> None:
+        self._upload(path, lambda full: self.fs.put_file(local_path, full))
 
     def _upload(self, path: str, send: Callable[[str], object]) -> None:
         """Upload under another name and rename, since some stores show unfinished files."""
@@ -247,7 +252,7 @@ class HubFolder(ReadOnly, RemoteStore):
         return super()._open_client(skip_instance_cache=True)
 
     def fetch(self, path: str, local_path: str) -> None:
-        """Download a whole file in one request, since the Hub allows only so many."""
+        # In one request, since the Hub allows only so many.
         self._call("read", path, lambda full: self.fs.get_file(full, local_path))
 
     def _ls(self, full: str) -> list[dict[str, Any]]:
@@ -275,9 +280,6 @@ class _ServerStore(RemoteStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self._lock = threading.RLock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.RLock())

@@ -47,9 +47,6 @@ class S3Store(BucketStore):
     # What the bucket has shown of itself.
     _wants_checksums = _is_versioned = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fetcher": None}
-
     def _open_client(self, **own: Any) -> tuple[Any, str]:
         from botocore.config import Config
         from botocore.session import Session

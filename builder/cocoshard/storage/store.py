@@ -107,12 +107,13 @@ class Store(ABC):
         with self.workspace(posixpath.dirname(new_path)) as folder:
             passing = os.path.join(folder, "copy")
             with explained("copy", self.locate(old_path)):
-                self._copy_out(old_path, passing)
+                self.fetch(old_path, passing)
             self.put(passing, new_path)
 
-    def _copy_out(self, path: str, local_path: str) -> None:
+    def fetch(self, path: str, local_path: str) -> None:
+        """Copy a whole file to this machine. Wrap it in `faults.explained`."""
         with self.open(path) as stored, open(local_path, "wb") as local:
-            shutil.copyfileobj(stored, local, 1 << 20)
+            shutil.copyfileobj(stored, local, BLOCK_BYTES)
 
     @abstractmethod
     def walk(

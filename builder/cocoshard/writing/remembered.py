@@ -12,8 +12,8 @@ from cocoshard.base.errors import without_secrets
 from cocoshard.base.options import AnySource, Curation, SourceKeywords, SourceOptions
 from cocoshard.base.values import dumps, loads
 from cocoshard.dataset.manifest import StoredSourceOptions, converted
-from cocoshard.dataset.old_manifests import without_merged_columns
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.upgrading import without_merged_columns
 from cocoshard.sources.origin import UNNAMED
 from cocoshard.storage.locations import protocol_of
 
