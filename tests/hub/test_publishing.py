@@ -5,7 +5,7 @@ import pytest
 import cocoshard
 from cocoshard import CocoshardError
 from support.private import gps_exif, holding, photo, voc
-from support.sources import write_files
+from support.sources import annotation, coco, image, write_files
 
 
 @pytest.fixture
@@ -63,6 +63,25 @@ def test_writing_straight_to_a_public_repo_stops_too(hub, client, repo_id, sourc
         getattr(client, command)(*arguments)
     assert len(repo.commits) == 1 and not hub.uploads
     assert getattr(client, command)(*arguments, scrub=True).rows == {"train": 3}
+
+
+@pytest.mark.parametrize("holder", ["label file", "problem"])
+def test_overridden_annotations_are_looked_at_too(hub, client, repo_id, tmp_path, holder):
+    repo, url, path = hub.add_repo(repo_id), f"hf://datasets/{repo_id}", r"C:\Users\someone\1.jpg"
+    objects = [annotation(1, 1), annotation(2, 1, bbox=path)]
+    labels = {
+        "label file": {"1.xml": voc(["cat"], path)},
+        "problem": {"coco.json": coco([image(1, width=200, height=100)], objects)},
+    }
+    sources = [
+        write_files(tmp_path / "first", {"1.jpg": photo(1), **labels[holder]}),
+        write_files(tmp_path / "second", {"1.jpg": photo(1), "1.xml": voc(["cat", "owl"])}),
+    ]
+    with pytest.raises(CocoshardError, match="home folder's path.*someone"):
+        client.add(url, sources)
+    assert len(repo.commits) == 1 and not hub.uploads
+    client.add(url, sources, scrub=True)
+    assert holding(write_files(tmp_path / "repo", repo.files), b"someone") == []
 
 
 def test_a_shared_file_is_looked_at_and_a_camera_without_a_fix_passes(

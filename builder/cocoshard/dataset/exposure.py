@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from cocoshard.base.errors import DatasetError
+from cocoshard.base.problems import Problems
 from cocoshard.base.progress import progress
 from cocoshard.base.text import counted, shown
-from cocoshard.dataset.manifest import File
+from cocoshard.base.values import loads
+from cocoshard.dataset.manifest import COVERED_PROBLEMS, File
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.stored_rows import read_claims
 from cocoshard.rows.scrubbing import GPS, HOME, Scrubber
 
 
@@ -54,11 +57,21 @@ def _findings(dataset: Dataset, uploads: set[File]) -> Iterator[tuple[str, Scrub
     if manifest.attachments["tables"] in uploads:
         (found := Scrubber()).value(dataset.tables())
         yield "the source's tables and shared files", found
+    # A repo that is changed directly also gets what its rows no longer say.
+    found = Scrubber()
+    for file in uploads.intersection(shard.claims for shard in manifest.shards):
+        for _, claims in read_claims(dataset.store, file):
+            for claim in loads(claims):
+                found.row(claim["row"])
+    yield "overridden annotations", found
+    found = Scrubber()
     if manifest.attachments["problems"] in uploads:
-        found = Scrubber()
         for problem in dataset.problem_log():
             found.problem(problem)
-        yield "the list of problems", found
+    if manifest.attachments.get(COVERED_PROBLEMS) in uploads:
+        for problem in Problems.parse(dataset.covered_problems().splitlines()):
+            found.problem(problem)
+    yield "the list of problems", found
 
 
 def _scrubbed(batch: pa.RecordBatch) -> Scrubber:

@@ -75,6 +75,10 @@ class Scrubber:
                     extras[row] = extra.encode()
         return with_columns(batch, columns) if columns else batch
 
+    def row(self, row: Record) -> Record:
+        """Return a row of Python values scrubbed."""
+        return {name: self._cell(value, name) for name, value in row.items()}
+
     def _cell(self, value: Any, name: str) -> Any:
         if type(value) is list:
             return [self._cell(item, name) for item in value]

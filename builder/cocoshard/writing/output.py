@@ -366,13 +366,12 @@ class Output:
     def _attach(self, contents: Contents) -> dict[str, File]:
         attach = self.transaction.attach
         tables = {as_unicode(path): table for path, table in contents.tables.items()}
-        problems, origins = (
-            contents.problems,
-            (contents.origin, *(s.origin for s in contents.sources)),
-        )
+        problems, covered = contents.problems, contents.covered_problems
+        origins = contents.origin, *(source.origin for source in contents.sources)
         if any(step.scrub for origin in origins for step in origin.curation):
             # Some are found only once the rows are curated.
-            problems = Problems.of_stored((Scrubber().problem(p), k) for p, k in problems.stored())
+            problems = _scrubbed(problems)
+            covered = b"".join(_scrubbed(Problems.parse(covered.splitlines())).file_blocks())
         attachments = {
             "tables": attach("tables", "json", dumps(tables).encode()),
             "problems": self.transaction.attach_blocks("problems", "jsonl", problems.file_blocks),
@@ -381,10 +380,8 @@ class Output:
             attachments["contact-sheet"] = attach("contact-sheet", "jpg", sheet)
         if contents.groups:
             attachments["groups"] = attach("groups", "json", contents.groups.encode())
-        if contents.covered_problems:
-            attachments[COVERED_PROBLEMS] = attach(
-                COVERED_PROBLEMS, "jsonl", contents.covered_problems
-            )
+        if covered:
+            attachments[COVERED_PROBLEMS] = attach(COVERED_PROBLEMS, "jsonl", covered)
         return attachments | self.attach_for(contents.written.index)
 
     def attach_for(self, index: pa.Table) -> dict[str, File]:
@@ -401,6 +398,10 @@ class Output:
             return {}
         data = msgspec.json.encode(self.rules.pictures)
         return {"pictures": self.transaction.attach("pictures", "json", data)}
+
+
+def _scrubbed(problems: Problems) -> Problems:
+    return Problems.of_stored((Scrubber().problem(own), key) for own, key in problems.stored())
 
 
 def change_output(
