@@ -46,7 +46,8 @@ def without_withdrawn(source: Source, class_names: Collection[str]) -> Source:
     for path, kept in _kept(source, edited).items():
         tables[path] = tables[path] | {KEPT: without(kept, ("shared", "unused")) | {CUT: True}}
     source = replace(source, tables=tables)
-    if gone := [shown(name) for name in class_names if name not in source.class_names]:
+    staying = set(source.class_names)
+    if gone := [shown(name) for name in class_names if name not in staying]:
 
         def names_one(text: str) -> bool:
             return any(name in text for name in gone)
