@@ -10,9 +10,9 @@ import uuid
 from functools import cache
 
 # In memory, a test neither waits for the disk at each flush nor pays for its journal.
-_HAS_MEMORY = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 << 30
+_HAS_MEMORY = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 8 << 30
 _PARENT = os.environ.get("TMPDIR") or ("/dev/shm" if _HAS_MEMORY else None)
-_HOME = tempfile.tempdir = tempfile.mkdtemp(prefix="cocoshard-tests-", dir=_PARENT)
+_HOME = tempfile.tempdir = tempfile.mkdtemp(prefix="cocoshard-", dir=_PARENT)
 os.environ.update(
     TMPDIR=_HOME,
     AWS_ACCESS_KEY_ID="testing",
@@ -72,6 +72,8 @@ _LIBRARY_WORDS = re.compile(
     r"|\b(decoded|views)\("
 )
 
+_SERVERS = {"shared_hub", "browser", "ftp", "hiding_ftp", "sftp", "azure", "gcs"}
+
 
 @cache
 def _names_a_library(function):
@@ -81,9 +83,13 @@ def _names_a_library(function):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "s3_endpoint" in item.fixturenames:
+        # A parameter may name a fixture, which the test then asks for.
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        named = values if "request" in item.fixturenames else ()
+        fixtures = {*item.fixturenames, *(value for value in named if type(value) is str)}
+        if "s3_endpoint" in fixtures:
             item.add_marker("s3")
-        if item.get_closest_marker("s3") or {"shared_hub", "browser"} & set(item.fixturenames):
+        if item.get_closest_marker("s3") or fixtures & _SERVERS:
             item.add_marker("service")
         if (
             item.get_closest_marker("s3")

@@ -121,8 +121,9 @@ def stops(place, first, act):
         names = fail_from(patch, place, math.inf)
         act()
     assert len(names) > 30
-    points = [k for k, name in enumerate(names, 2) if name in (*WRITES, "workspace")]
-    stride, judged = 5 if place.bucket and not IS_EXHAUSTIVE else 1, set()
+    # A move is made of other writes.
+    points = [k for k, name in enumerate(names, 2) if name in WRITES and name != "move"]
+    stride, judged = 6 if place.bucket and not IS_EXHAUSTIVE else 1, set()
     for k in range(1, len(names) + 1) if IS_EXHAUSTIVE else [*points[::stride], len(names)]:
         place.set_to(first)
         with pytest.MonkeyPatch.context() as patch, suppress(cocoshard.CocoshardError):

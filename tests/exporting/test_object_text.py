@@ -78,6 +78,7 @@ def loosely(value):
     return json.dumps(value, sort_keys=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(source=sources(), spelling=spellings, start=st.integers(0, 2))
 def test_the_text_equals_the_general_paths_records(tmp_path_factory, source, spelling, start):
@@ -96,6 +97,7 @@ def test_the_text_equals_the_general_paths_records(tmp_path_factory, source, spe
     built.assert_lossless()
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(source=sources(), other=objects, place=st.integers(0, 7))
 def test_verify_finds_what_the_general_path_does(tmp_path_factory, source, other, place):

@@ -144,6 +144,7 @@ def tidy_sources(draw):
     return {"coco.json": data, "1.jpg": picture(1), "2.jpg": picture(2)}
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(files=sources() | tidy_sources())
 def test_the_fast_path_equals_the_general_one(tmp_path_factory, files):

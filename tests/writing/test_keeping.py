@@ -19,9 +19,7 @@ NO_CHANGES = {"added": 0, "removed": 0, "changed": 0, "moved": 0}
 JSON = "_annotations.coco.json"
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def week(name, labels, declared=(), split=None, cells=None, **members):

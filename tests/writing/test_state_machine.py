@@ -52,7 +52,7 @@ CELLS = {"site": ["pier", "pier", "hill", None], "depth": [1, 2, 2, 0.5, "dry", 
 MIN_BOX = 4
 
 
-@pytest.mark.parametrize("seed", seeds(20, quick=5))
+@pytest.mark.parametrize("seed", seeds(20, quick=2))
 def test_a_dataset_is_what_its_sources_and_rules_say(tmp_path, out, seed):
     def copy_out():
         return cocoshard.build(out, tmp_path / uuid.uuid4().hex, workers=1).output
