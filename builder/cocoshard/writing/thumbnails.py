@@ -234,8 +234,8 @@ def _spilled(batches: Iterable[pa.RecordBatch]) -> pa.Table:
     spools, count = [Spool(np.uint8) for _ in _SCHEMA], 0
     for batch in batches:
         count += len(batch)
-        for spool, column in zip(spools, pa.table(batch).columns, strict=True):
-            spool.add(_matrix(column).ravel())
+        for spool, column in zip(spools, batch.columns, strict=True):
+            spool.add(_matrix(pa.chunked_array([column])).ravel())
     buffers = ([None, pa.py_buffer(spool.finish())] for spool in spools)
     columns = map(pa.Array.from_buffers, _SCHEMA.types, itertools.repeat(count), buffers)
     return pa.table(list(columns), schema=_SCHEMA)
