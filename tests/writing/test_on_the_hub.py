@@ -34,11 +34,20 @@ def test_a_repo_grows_and_goes_back(hub, client, repo_id, tmp_path):
     assert owners(client, repo_id) == {2: ("w2", "owl")}
 
 
-def test_a_push_says_that_it_takes_away_what_was_added_on_the_hub(client, repo_id, tmp_path, out):
+@pytest.mark.parametrize("remedy", ["add", "allow_loss"])
+def test_a_push_stops_at_what_was_added_on_the_hub(client, repo_id, tmp_path, out, remedy):
     client.add(out, write_week(tmp_path / "w1", [Shot(1)]))
     client.push(out, repo_id)
     client.add(f"hf://datasets/{repo_id}", write_week(tmp_path / "w2", [Shot(2)]))
-    assert "had w2, which this push took away" in client.push(out, repo_id).notes[0]
+    with pytest.raises(CocoshardError, match="has w2, which this push would take away"):
+        client.push(out, repo_id)
+    assert len(owners(client, repo_id)) == 2
+    if remedy == "add":
+        client.add(out, tmp_path / "w2")
+    result = client.push(out, repo_id, allow_loss=remedy == "allow_loss")
+    names = [name for name, _ in owners(client, repo_id).values()]
+    assert names == (["w1", "w2"] if remedy == "add" else ["w1"])
+    assert ("had w2, which this push took away" in str(result.notes)) == (remedy != "add")
 
 
 @pytest.mark.parametrize("route", ["create", "commit"])

@@ -428,6 +428,7 @@ def tag(result: cocoshard.TagResult) -> Iterator[str]:
 @click.option(
     "--squash", is_flag=True, help="Clear the repo's history, with its versions and tags."
 )
+@click.option("--allow-loss", is_flag=True, help="Remove sources that were added on the Hub.")
 def push(result: cocoshard.PushResult) -> Iterator[str]:
     """Publish a dataset on the Hugging Face Hub.
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cocoshard import hub_history
+from cocoshard.base.errors import DatasetError
 from cocoshard.base.options import PathLike, StorageOptions
 from cocoshard.base.progress import silenced
 from cocoshard.base.text import listed
 from cocoshard.dataset import paths
 from cocoshard.dataset.exposure import require_nothing_private
+from cocoshard.dataset.manifest import Manifest
 from cocoshard.dataset.opening import Dataset, open_dataset
+from cocoshard.dataset.versions import read_latest
 from cocoshard.hub import (
     PushPlan,
     create_repo,
@@ -68,6 +71,7 @@ def push(
     public: bool = False,
     as_is: bool = False,
     squash: bool = False,
+    allow_loss: bool = False,
     storage_options: StorageOptions = None,
     quiet: bool = False,
 ) -> PushResult:
@@ -82,6 +86,7 @@ def push(
         as_is: Go on though a public repo would get GPS coordinates or a home folder's path.
         squash: Then clear the repo's history, with its earlier versions and their tags. A push
             stops without it while that history has a picture that was erased.
+        allow_loss: Go on though that removes a source which was added directly on the Hub.
         storage_options: Passed to fsspec. `{"hf": {"token": ...}}` gives the Hub another token.
         quiet: Show no progress bars.
 
@@ -102,6 +107,8 @@ def push(
         if not squash and hub_history.must_squash(built, hub):
             source = shlex.quote(built.store.url)
             raise hub_history.squash_error(hub, source, "so nothing was pushed")
+        if not allow_loss:
+            _require_sources_stay(built.manifest, read_latest(hub), remote.address.url)
         plan, commit = push_dataset(built, hub, quiet, as_is, squash)
         notes = list(_notes(plan, remote.address.url))
         if squash:
@@ -125,6 +132,21 @@ def push(
     )
 
 
+def _taken_away(manifest: Manifest, previous: Manifest | None) -> list[str]:
+    sources = previous.sources if previous else ()
+    return [source.name for source in sources if source.name not in manifest.origins]
+
+
+def _require_sources_stay(manifest: Manifest, previous: Manifest | None, url: str) -> None:
+    """Only a repo that was changed directly has a history, and it may have the only copy too."""
+    gone = _taken_away(manifest, previous)
+    if previous and gone and previous != without_history(previous):
+        raise DatasetError(
+            f"{url} was changed on the Hub, and has {listed(gone)}, which this push would take "
+            "away, so nothing was pushed. Add that to the dataset too, or go on with --allow-loss."
+        )
+
+
 def _notes(plan: PushPlan, url: str) -> Iterator[str]:
     """Name the sources that the push took from the repo, and say if its viewer will be empty."""
     if (count := len(plan.manifest.splits())) > _VIEWED_SPLITS:
@@ -132,7 +154,6 @@ def _notes(plan: PushPlan, url: str) -> Iterator[str]:
             f"The dataset has {count} splits, and the Hub's viewer shows no dataset with over "
             f"{_VIEWED_SPLITS}. It loads all the same. `cocoshard move` joins splits."
         )
-    names = plan.manifest.origins
-    if plan.previous and (gone := [s.name for s in plan.previous.sources if s.name not in names]):
+    if gone := _taken_away(plan.manifest, plan.previous):
         undo = f"`cocoshard restore {url}` undoes" if plan.manifest.versions else "Its history has"
         yield f"The repo had {listed(gone)}, which this push took away. {undo} that."
