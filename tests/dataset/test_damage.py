@@ -253,3 +253,34 @@ def test_verify_names_the_versions_that_a_lost_shard_has_left_incomplete():
     assert result.ok and "2 earlier versions incomplete: 2, 3." in result.notes[0]
     cocoshard.restore(DS, version=2, allow_loss=True)
     assert keys_in(DS) == list("abc")
+
+
+def test_verify_names_a_version_whose_pictures_were_in_a_lost_shard():
+    add(export("w1", "abc"))
+    add(export("w2", "de"), to_split="test")
+    cocoshard.curate(DS, rename={cocoshard.info(DS).classes.popitem()[0]: "other"})
+    shard_with("d").unlink()
+    cocoshard.curate(DS, allow_loss=True)
+    assert "2 earlier versions incomplete: 2, 3." in cocoshard.verify(DS).notes[0]
+
+
+@pytest.mark.parametrize("damage", ["deleted", "flipped"])
+def test_a_tagged_version_is_whole_again_once_its_lost_rows_are_back(damage):
+    for name, keys in (("w1", "abc"), ("w2", "de"), ("w3", "f")):
+        add(export(name, keys))
+    cocoshard.tag(DS, "paper")
+    before = labels(by_split(DS))
+    cocoshard.remove(DS, image="a.png")
+    shard_with("d").unlink() if damage == "deleted" else flip_picture("d")
+    add("w2", allow_loss=True)
+    result = cocoshard.verify(DS)
+    assert (result.differences, result.notes) == ((), ())
+    cocoshard.restore(DS, version="paper")
+    assert (labels(by_split(DS)), cocoshard.verify(DS).differences) == (before, ())
+
+
+def test_a_restore_names_the_rules_that_it_lifts_and_brings_back():
+    add(export("w1", "abc"))
+    cocoshard.curate(DS, freeze="train")
+    assert cocoshard.restore(DS, version=1).summary.endswith("1 rule lifted: --freeze train")
+    assert cocoshard.restore(DS, version=2).summary.endswith("1 rule back: --freeze train")

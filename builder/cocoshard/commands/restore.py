@@ -24,7 +24,7 @@ class RestoreResult:
         >>> built = cocoshard.build("my-coco", "undone")
         >>> shrunk = cocoshard.build("undone", "undone", max_side=64)
         >>> cocoshard.restore("undone").summary
-        'no images added, 40 changed, none removed'
+        'no images added, 40 changed, none removed; 1 rule lifted: --max-side 64'
     """
 
     output: str

@@ -7,13 +7,14 @@ import xxhash
 
 from cocoshard.base.errors import ConflictError, DamageError, DatasetError, MissingFileError
 from cocoshard.base.progress import progress
-from cocoshard.base.text import counted, flag, listed
+from cocoshard.base.text import counted, flag
 from cocoshard.base.values import loads
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset import paths
 from cocoshard.dataset.history import VersionStore
 from cocoshard.dataset.manifest import File, History, Shard
 from cocoshard.dataset.opening import Dataset
+from cocoshard.dataset.pictures import entries_of
 from cocoshard.dataset.publish import infos_file, present_files, state_files
 from cocoshard.dataset.versions import faulty_manifests, latest_generation, lost_file_error
 from cocoshard.storage.store import Store
@@ -56,20 +57,24 @@ def file_faults(dataset: Dataset) -> Iterator[str]:
 
 
 def incomplete_versions(dataset: Dataset) -> Iterator[int]:
-    """The earlier versions that had a shard which was lost, and has been given up or replaced."""
-    manifest = dataset.manifest
-    for version in manifest.versions if manifest.history else ():
+    """The earlier versions that had a shard or a picture which was lost, and has been given up."""
+    manifest, history = dataset.manifest, dataset.history
+    whole = {file.path for file in manifest.files()}
+    for path in history.shard_paths():
         with suppress(DatasetError, MissingFileError):  # `file_faults` tells of that.
+            if history.pictures.has(entries_of(history.index(path))["hash"]).all():
+                whole.add(path)
+    for version in manifest.versions if manifest.history else ():
+        with suppress(DatasetError, MissingFileError):
             shards = dataset.at(version.number).manifest.shards
-            had = {file.path for shard in shards for file in shard.files.values()}
-            if had - dataset.history.entries.keys() - {file.path for file in manifest.files()}:
+            if any(file.path not in whole for shard in shards for file in shard.files.values()):
                 yield version.number
 
 
 def _shard_remedy(dataset: Dataset, shard: Shard, mend: str) -> str:
     again = "build it from its source again, with --allow-loss"
     if dataset.manifest.sources:
-        again = f"add {listed(shard.source_keys)} again, with --allow-loss"
+        again = f"add {', '.join(shard.source_keys)} again, with --allow-loss"
     return (
         f"It had {counted(shard.rows, 'row')}. Put back a copy of it, or {again}. If that cannot "
         f"be done, `{mend} --allow-loss` saves every row that is whole in any version."

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from cocoshard.base.errors import DatasetError, MissingFileError
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, Mask
 from cocoshard.base.workers import map_ahead
 from cocoshard.dataset.manifest import File, Format, Pack
 from cocoshard.dataset.shards import ShardReader
@@ -132,6 +132,11 @@ class Pictures:
         hashes = np.concatenate([np.empty(0, "S16"), *(h.entries["hash"] for h in self.holders)])
         order = np.argsort(hashes, kind="stable")
         return hashes[order], order, [0, *accumulate(len(h.entries) for h in self.holders)]
+
+    def has(self, hashes: Any) -> Mask:
+        """Which of an array of hashes a shard or a pack lists, whole or not."""
+        known = self._sorted[0]
+        return np.asarray(known.searchsorted(hashes) < known.searchsorted(hashes, "right"))
 
     def fetch(self, hashes: Any) -> list[bytes | None]:
         """The picture for each of an array of hashes, or None if no copy of it is whole."""
