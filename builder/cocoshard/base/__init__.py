@@ -1,4 +1,4 @@
 """What every other layer shares: errors, problems, options and small helpers."""
 
 # `setup.cfg` reads this.
-VERSION = "1.1.0"
+VERSION = "2.0.0"
