@@ -48,6 +48,7 @@ from cocoshard.dataset.overlay import Overlay
 from cocoshard.dataset.row_index import SCHEMA, encode_index
 from cocoshard.dataset.transaction import Transaction, changing
 from cocoshard.dataset.versions import lost_file_error, read_latest
+from cocoshard.rows.columns import SOURCE_NAME
 from cocoshard.rows.scrubbing import Scrubber
 from cocoshard.rules.lasting import Rules
 from cocoshard.storage.faults import explained
@@ -57,13 +58,13 @@ from cocoshard.writing.cluster import connected
 from cocoshard.writing.keeping import with_history
 from cocoshard.writing.mending import healing, loss_note, salvaged
 from cocoshard.writing.shards import Written
-from cocoshard.writing.thumbnails import Thumbnails
 
 # A first build needs none of these, nor erasing, so each is imported where it is used.
 if TYPE_CHECKING:
     from cocoshard.hub import Draft
     from cocoshard.rules.deciding import Decision
     from cocoshard.writing.own_exports import OwnExports
+    from cocoshard.writing.thumbnails import Thumbnails
 
 DEFAULT_MAX_SHARD_SIZE = 500_000_000
 
@@ -189,7 +190,12 @@ class Output:
         self.keep = settings.keep if isinstance(settings.keep, int) else self.keep
         self.tags = previous.tags if previous else {}
         self.splitting = _chosen_splitting(settings.splitting, previous, self.notes.append)
-        self.thumbnails = Thumbnails(self.last)
+
+    @cached_property
+    def thumbnails(self) -> "Thumbnails":
+        from cocoshard.writing.thumbnails import Thumbnails
+
+        return Thumbnails(self.last)
 
     @cached_property
     def own_exports(self) -> "OwnExports":
@@ -387,8 +393,8 @@ class Output:
     def attach_for(self, index: pa.Table) -> dict[str, File]:
         """Stage a row index, and what is known of its pictures and of those that the rules name."""
         attachments = {"rows": self.transaction.attach("rows", "index", encode_index(index))}
-        attachments |= self.thumbnails.attach(self.transaction, index)
-        if self.last:
+        if self.last or not index[SOURCE_NAME].null_count:  # A first `build` has looked at none.
+            attachments |= self.thumbnails.attach(self.transaction, index)
             attachments |= self.own_exports.attach(self.transaction, index, self.rules)
         return attachments | self.attach_pictures()
 
