@@ -120,7 +120,9 @@ def floor(src: Path, out: Path) -> None:
     """No annotation is read, so no build in Python can be quicker."""
     from concurrent.futures import ThreadPoolExecutor
 
-    sys.modules["pandas"] = None  # Or pyarrow would import it, to look for its types.
+    from cocoshard.base.process import hide_pandas
+
+    hide_pandas()  # Or pyarrow would import it, to look for its types.
     import pyarrow as pa
     import pyarrow.parquet as pq
     from xxhash import xxh3_128_digest
