@@ -74,6 +74,27 @@ def test_a_copy_follows_its_source_shard_by_shard(tmp_path, out):
     assert (result.shards_written, seen_in(out)[2].objects) == (1, (("lynx", 20),))
 
 
+@pytest.mark.parametrize(
+    ("curation", "names"),
+    [
+        ({"rename": {"botle": "flask"}}, ["flask", "cat", "bottle"]),
+        ({"rename": {"botle": "bottle"}}, ["cat", "bottle"]),
+        ({"rename": {"botle": "cat", "cat": "botle"}}, ["cat", "botle", "bottle"]),
+        ({"classes": ["bottle", "cat"]}, ["bottle", "cat"]),
+        ({"classes": ["botle", "cat"]}, ["botle", "cat"]),
+    ],
+)
+def test_a_copy_has_the_class_indices_of_its_source(grown, out, curation, names):
+    cocoshard.build(grown, out)
+    cocoshard.curate(grown, **curation)
+    cocoshard.build(grown, out)
+    assert class_names(out) == class_names(grown) == names
+    assert by_split(out) == by_split(grown)
+    cocoshard.restore(grown)
+    cocoshard.build(grown, out)
+    assert class_names(out) == ["botle", "cat", "bottle"]
+
+
 def test_curating_in_place_keeps_ids_and_sources_and_can_be_undone(grown, tmp_path):
     before, rows = seen_in(grown), by_split(grown)
     result = cocoshard.build(grown, grown, rename={"botle": "bottle"})

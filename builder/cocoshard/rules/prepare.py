@@ -222,6 +222,9 @@ def with_curation(origin: Origin, steps: tuple[Curation, ...], ruled: int) -> Or
 
 def _label_map(source: Source, existing: Sequence[str], note: Note) -> tuple[str, ...]:
     """The source's classes after those that the dataset has, unless the options renumber them."""
+    # A model that was trained on a dataset must fit its copies, whatever they held before.
+    if source.rows.is_stored:
+        return source.class_names
     for curation in source.options.curation:
         if curation.classes:
             return source.class_names
