@@ -28,8 +28,9 @@ _LETTER = r"""(?:\\u[0-9a-f]{4}|(?!%2[Ff]|%5[Cc])[^\s\\/:*?"'<>|,;\0])"""
 _FOLDER = rf"(?:{_SLASH}{_LETTER}{{1,64}})"
 _UP = rf"(?:(?:\.\.{_SLASH})*\.\.)?"
 # It starts where a path does, since a dataset or a web site may have a folder called `home`.
+# ASCII is negated because the range of all other characters takes 20 ms to compile.
 _HOME = re.compile(
-    rf"""(?<![\w/\\.%~\x80-\U0010ffff-])
+    rf"""(?<![\w/\\.%~-]) (?<![^\x00-\x7f])
     (?:file:/{{0,3}}(?=[A-Za-z]:|/) | \\+\?\\+ | /(?=[A-Za-z]:))?
     (?: [A-Za-z](?::|%3[Aa]){_SLASH}+(?i:Users|Documents\ and\ Settings)
       | (?:/Volumes/[^/\n]{{1,64}} | {_UP}{_FOLDER}{{0,3}}?){_SLASH}Users
