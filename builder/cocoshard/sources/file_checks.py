@@ -10,7 +10,7 @@ import numpy as np
 
 from cocoshard.base.errors import SourceError
 from cocoshard.base.options import SourceOptions
-from cocoshard.base.packed import Indices
+from cocoshard.base.packed import Indices, end_step
 from cocoshard.base.problems import Code, Note, Problem, Report
 from cocoshard.base.split_names import exact_meaning, mentioned_split
 from cocoshard.base.text import as_unicode, counted, listed, shown
@@ -60,6 +60,7 @@ def judge_objects(
     for file in files:
         document = file.document
         is_object = (document.kinds == Kind.OBJECT) & (document.owners >= 0)
+        end_step()
         positions = np.flatnonzero(is_object)[:: sample_step(int(is_object.sum()))].copy()
         records = samples[file] = list(document.annotations.parsed(positions))
         # YOLO's records have the sizes that were measured.
@@ -205,6 +206,7 @@ def check_annotation_ids(file: AnnotationFile, report: Report) -> None:
         report(Problem(Code.ORPHAN_ANNOTATION, file.path, own_id, message, file.split))
     for kind in np.flatnonzero(document.kind_counts):
         chosen = (document.kinds == kind) & (document.id_codes != NO_ID)
+        end_step()
         if not are_distinct(document.id_codes[chosen]):
             positions = np.flatnonzero(chosen)[repeats(document.id_codes[chosen])]
             report_repeats(file.path, file.split, document.annotations.parsed(positions), report)

@@ -285,6 +285,7 @@ def _add_sizes(sizes: Indices, rows: Indices, records: Records, density: float) 
     """Add the bytes of each record, less white space, to its row's size. `rows` are sorted."""
     if len(rows):
         starts = np.flatnonzero(np.append(True, rows[1:] != rows[:-1]))
+        end_step()
         sizes[rows[starts]] += (np.add.reduceat(records.lengths, starts) * density).astype(np.int64)
 
 
