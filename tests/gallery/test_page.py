@@ -614,13 +614,27 @@ def test_focus_follows_the_viewer(way, visit, sample_page):
     tab = visit(sample_page)
     for key in ("Tab", "Enter", *["Tab"] * 5, "Enter"):
         tab.keyboard.press(key)
-    assert tab.text_content("#name") == "0001.jpg"
+    assert tab.text_content("#name:focus") == "0001.jpg"
     tab.keyboard.press("ArrowLeft")
     tab.go_back() if way == "Back" else tab.keyboard.press("Escape")
     tab.wait_for_url(sample_page.as_uri() + "#" * (way == "Escape"))
     assert not tab.is_visible("#viewer")
     assert tab.text_content(":focus .name") == "0040.jpg"
     assert is_in_sight(tab, ":focus")
+
+
+def test_focus_that_moves_while_the_page_loads_leaves_the_console_quiet(browser, sample_page):
+    said = []
+    with browser.new_page() as tab:
+        tab.on("console", lambda message: said.append(message.text))
+        tab.add_init_script(
+            "new MutationObserver(() => document.querySelector('#skips a')?.focus())"
+            ".observe(document, { childList: true, subtree: true })"
+        )
+        tab.goto(sample_page.as_uri())
+        tab.evaluate("new Promise((go) => requestAnimationFrame(() => requestAnimationFrame(go)))")
+        assert tab.locator("#skips a:focus").count() == 1
+    assert said == []
 
 
 def test_keys_move_a_zoomed_picture_and_scroll_to_its_cells(visit, street):

@@ -85,8 +85,10 @@ function showViewer() {
   show("name", picture.name);
   showPosition();
   showFacts(picture);
+  // The heading has no `autofocus`, since Chromium logs a message if focus has moved before the page's first frame.
+  const hasFocus = viewer.open && viewer.contains(document.activeElement);
   if (!viewer.open) viewer.showModal();
-  if (!viewer.contains(document.activeElement)) byId("name").focus();
+  if (!hasFocus) byId("name").focus();
 }
 
 // Focus goes to the last picture that was seen, and not to the first that was opened.
