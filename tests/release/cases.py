@@ -287,8 +287,9 @@ def weeks(run, variant):
             if step == 0 and variant % 4 == 2:
                 run.call("build", latest[names[0]], "out", **usual)
             else:
-                added = run.call("add", "out", [latest[n] for n in names], **usual, **options)
-                if added and step % 4 == 2:
+                run.call("add", "out", [latest[n] for n in names], **usual, **options)
+                # The sides pair their repeats by number, so neither may skip one after an error.
+                if step % 4 == 2:
                     run.repeat("add", "out", latest[names[0]], **usual, **options)
         elif choice < 0.72:
             run.call("build", "out", "out", **rng.choice(curating))

@@ -28,6 +28,8 @@ from support.sources import without
 # These parts of a manifest or a result depend on files' times and inodes, or only serve as caches.
 UNCOMPARED = {"fingerprint", "key", "source_keys", "file_key", "kept_size", "problems_file"}
 MANIFEST = "generation formats max_shard_size splitting keep origin sources shards next_ids summary"
+# Release 1.1 always replaced. Were the checkout to stop there, no later step could be compared.
+USUAL = {"workers": 1, "on_overlap": "replace"}
 
 
 def plain(value):
@@ -74,6 +76,14 @@ def shards_of(dataset):
     return sorted([*Path(dataset).glob("data/*.parquet"), *Path(dataset).glob("*/data-*.arrow")])
 
 
+def run_quietly(name, /, *arguments, **options):
+    """Call a public function with those of `USUAL` that it takes, unless `options` differ."""
+    function = getattr(cocoshard, name)
+    taken = inspect.signature(function).parameters
+    usual = {key: value for key, value in USUAL.items() if key in taken}
+    return function(*arguments, quiet=True, **(usual | options))
+
+
 class Recorder:
     """Makes one case's calls in the current folder, and collects what they give in `seen`."""
 
@@ -98,14 +108,11 @@ class Recorder:
         return result
 
     def call(self, name, /, *arguments, **options):
-        """Call a public function, with one worker unless `options` say otherwise."""
+        """Call a public function, and record what it gives."""
         words = [a if isinstance(a, str | list) else type(a).__name__ for a in arguments]
         words += [f"{key}={value}" for key, value in options.items()]
         label = f"{name}({', '.join(map(str, words))})"
-        function = getattr(cocoshard, name)
-        if "workers" in inspect.signature(function).parameters:
-            options = {"workers": 1, **options}
-        return self.attempt(label, lambda: function(*arguments, quiet=True, **options))
+        return self.attempt(label, lambda: run_quietly(name, *arguments, **options))
 
     def dataset(self, name):
         """Record a dataset: its rows, features, card, problems, tables, index and manifest."""
@@ -179,7 +186,7 @@ class Recorder:
 
             def repeated(arguments=arguments):
                 before = shards_of("again")
-                result = getattr(cocoshard, name)(*arguments, workers=1, quiet=True, **options)
+                result = run_quietly(name, *arguments, **options)
                 return {
                     "changes": result.changes,
                     "shards_written": result.shards_written,
