@@ -7,6 +7,8 @@
 | `subclass` | `WithCount`, below, from `sources/coco` |
 | `three_deep` | `add --keep 0` of `w1`, `w2` and `w3` in turn, which all label one image |
 | `versions` | `build sources/coco --keep 2`; in place, `--rename cat=lion`; `--where 'width>20'` |
+| `small_review` | `add --keep 0` of `draft`, and then of `review` with `--max-side 20` |
+| `small_draft` | The same, with `--max-side 20` for `draft` alone |
 """
 
 import json
@@ -154,6 +156,51 @@ def test_what_earlier_sources_said_of_an_image_comes_back_in_turn():
         row = parquet_rows(Path("three_deep"))[0]
         assert (row["image_id"], row["source_name"], row["depth"]) == (1, owner, depth)
         assert (objects_in("three_deep")[0], row["objects"]["id"]) == (objects, ids)
+
+
+def boxes_of(dataset):
+    """Each row's source, width, zone and the x of its box."""
+    rows = parquet_rows(Path(dataset), "train")
+    return [(r["source_name"], r["width"], r["zone"], r["objects"]["bbox"][0][0]) for r in rows]
+
+
+# The release kept nothing of what `draft` said of the first image, since the sizes differed.
+TWO_SIZES = {
+    "small_review": [
+        ("review", 20, None, 10),
+        ("draft", 40, "south", 4),
+        ("review", 20, "east", 3),
+    ],
+    "small_draft": [("review", 40, None, 20), ("draft", 20, "south", 2), ("review", 40, "east", 6)],
+}
+
+
+@pytest.mark.parametrize("name", TWO_SIZES)
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_a_review_in_another_size_stays_when_the_draft_comes_again(name, is_upgraded):
+    if is_upgraded:
+        cocoshard.curate(name, rename={"cat": "lion"})
+    for _ in range(2):
+        for path in Path("sources/draft").iterdir():
+            path.touch()
+        assert cocoshard.add(name, "sources/draft").changes == NO_CHANGES
+        assert boxes_of(name) == TWO_SIZES[name]
+    assert cocoshard.verify(name).differences == ()
+    cocoshard.remove(name, source="review")
+    source, width, _, x = boxes_of(name)[0]
+    assert (source, x / width) == ("draft", 2 / 40)
+
+
+@pytest.mark.parametrize("name", TWO_SIZES)
+def test_a_later_edit_of_that_draft_wins(name):
+    cocoshard.add(name, "sources/draft")
+    path = Path("sources/draft/_annotations.coco.json")
+    data = json.loads(path.read_text())
+    data["annotations"][0]["bbox"][0] = 30
+    path.write_text(json.dumps(data))
+    cocoshard.add(name, "sources/draft")
+    source, width, _, x = boxes_of(name)[0]
+    assert (source, x / width) == ("draft", 30 / 40)
 
 
 def test_kept_versions_are_read_compared_and_restored():

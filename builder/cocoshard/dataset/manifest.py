@@ -202,6 +202,8 @@ class AddedSource(msgspec.Struct, frozen=True, omit_defaults=True):
     has_crowds: bool = True
     # False if it has only ever been a table, or labels without their pictures.
     brought_pictures: bool = True
+    # Format 2 kept no claim to an image that a later source had in another size.
+    may_lack_claims: bool = False
 
     @property
     def is_table(self) -> bool:

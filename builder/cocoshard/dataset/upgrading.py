@@ -42,7 +42,12 @@ def upgraded(manifest: Manifest, predecessors: Iterable[Manifest]) -> Manifest:
         rules=rules,
         rules_made=len(rules),
         origin=counted(manifest.origin),
-        sources=tuple(replace(own, origin=counted(own.origin)) for own in manifest.sources),
+        sources=tuple(
+            replace(
+                own, origin=counted(own.origin), may_lack_claims=own is not manifest.sources[-1]
+            )
+            for own in manifest.sources
+        ),
     )
 
 

@@ -150,6 +150,12 @@ class ImageClaims:
         gone = set(sources)
         self.claims = [claim for claim in self.claims if claim.source not in gone]
 
+    def put_under(self, row: Record) -> None:
+        """Take a row as what its source said before all the others spoke, so that none changes."""
+        claim, spoken = Claim.of(row, 0), {part for own in self.claims for part in own.turns}
+        claim.turns = {part: 0 for part in claim.turns if part in spoken}
+        self.claims.insert(0, claim)
+
     def owner(self) -> Claim | None:
         """The claim that last gave the image its objects, or else any that has the picture."""
         holders = [claim for claim in self.claims if self._traits[claim.source].has_pictures]

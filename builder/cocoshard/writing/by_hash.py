@@ -368,6 +368,8 @@ class ByHash(Placing):
         if len(source.rows) < len(whole.rows):
             dropped = np.flatnonzero(source.images.paths.lookup.find(whole.images.paths) < 0)
         names_splits = column is not None or source.names_splits or len(prepared.splits) > 1
+        names = list(self._before.sources)
+        later = names[names.index(name) + 1 :] if earlier and earlier.may_lack_claims else []
         return Arrival(
             name,
             put.listed,
@@ -376,6 +378,7 @@ class ByHash(Placing):
             whole.rows.take(dropped),
             put.options.get("to_split"),
             is_echo,
+            frozenset(later),
         )
 
     def sources(self) -> Iterator[tuple[ListedSource, Source]]:

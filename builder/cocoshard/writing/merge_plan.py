@@ -189,7 +189,9 @@ class MergePlanner:
             if keys[name] != old_keys.get(name):
                 firsts = self._ids.reserve(arrival, apart.source_rows.object_counts())
                 keeps_ids, copies = self._ids.keeps_object_ids(arrival), arrival.are_copies[own]
-                slots[name] = Slots(positions, firsts, keeps_ids, copies, arrival.is_echo)
+                slots[name] = Slots(
+                    positions, firsts, keeps_ids, copies, arrival.is_echo, arrival.overridden_by
+                )
                 arriving[name] = rows
         if not any(self._traits[name].has_pictures for name in keys):
             return None

@@ -56,6 +56,8 @@ class Slots:
     are_copies: Mask
     # Whether the rows are the dataset's own, come back.
     is_echo: bool
+    # The sources that may have overridden this one in format 2 with no record of that.
+    overridden_by: frozenset[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,7 +260,9 @@ class _Window:
         own = own.select(merge.schemas.own[source].names)
         positions = np.searchsorted(slots.places, places)
         images = [self._images.get(place) for place in places.tolist()]
-        sizes = _sizes_to_take(source, own, images, slots.are_copies[positions])
+        were_overridden = _were_overridden(source, own, images, slots.overridden_by)
+        are_copies = slots.are_copies[positions] | were_overridden
+        sizes = _sizes_to_take(source, own, images, are_copies)
         given = list(zip(own["width"].to_pylist(), own["height"].to_pylist(), strict=True))
         own = rescaled(own, sizes) if sizes else own
         object_ids = _object_ids(source, own, images, slots, positions)
@@ -276,13 +280,15 @@ class _Window:
                 int(places[number]), _Image(self._claims([]), row, source)
             )
             borrowed = [OBJECTS] if number in sizes else []
-            if borrowed or slots.are_copies[positions[number]] or _would_unscrub(row, image):
+            if borrowed or are_copies[number] or _would_unscrub(row, image):
                 row = _from_picture(row, image.picture)
                 borrowed.append(IMAGE_PART)
             elif row["image"] and row["image"]["bytes"] != image.data:
                 self._change_picture(image, row)
             has_table_row = bool(has_table_rows[positions[number]])
             row = without_picture(row)
+            if were_overridden[number]:
+                image.claims.put_under(row)
             echo = Echo(row, given[number], own.schema, self._schema, merge.traits[source].format)
             echoes = echo.repeats if slots.is_echo else None
             for overlap in image.claims.receive(row, has_table_row, echoes, borrowed):
@@ -333,6 +339,19 @@ class _Window:
         row = typed_row(row, self._schema, must_fit=True)
         file = row["image"] | {"bytes": picture["image"]["bytes"]}
         return row | {"image": file, CLAIMS: history_of(claims.claims)}
+
+
+def _were_overridden(
+    source: str, own: pa.RecordBatch, images: Sequence[_Image | None], by: frozenset[str]
+) -> Mask:
+    """Which rows may be ones that format 2 let go of. Taken as new, they would undo a review."""
+    found = np.zeros(len(images), np.bool_)
+    for row, image in enumerate(images if by else ()):
+        sources = {claim.source for claim in image.claims.claims} if image else set()
+        if image and source not in sources and sources & by:
+            extras = own["extra"][row].as_py(), image.picture["extra"]
+            found[row] = any(RowExtra.parse(extra).original for extra in extras)
+    return found
 
 
 def _sizes_to_take(

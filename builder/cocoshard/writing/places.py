@@ -30,6 +30,8 @@ class Arrival:
     to_split: str | None
     # Whether its rows are the dataset's own, come back.
     is_echo: bool
+    # The sources that may have overridden it in format 2 with no record of that.
+    overridden_by: frozenset[str]
     # For each of its rows, once they are matched: its place, and whether it has only a copy of the
     # stored picture, as an export gave out.
     places: Indices = field(default_factory=lambda: indices(()))
